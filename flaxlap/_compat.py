@@ -1,0 +1,98 @@
+"""Everything that differs between JAX or Flax versions, and every private import."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import core as _core
+from jax._src.interpreters import partial_eval as _pe
+from jax.extend import core as jex
+from jax.extend import source_info_util
+from jax.interpreters import batching
+
+Jaxpr = Any  # closed: a class of its own before JAX 0.11
+Equation = jex.JaxprEqn
+
+JAX_VERSION = tuple(jax.__version_info__[:2])
+
+
+def closed(jaxpr: Any) -> Jaxpr:
+    """A jaxpr from an equation's parameters, with its constants attached."""
+    return jaxpr if hasattr(jaxpr, "consts") else jex.ClosedJaxpr(jaxpr, ())
+
+
+def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
+    return jex.jaxpr_as_fun(closed(jaxpr))
+
+
+def hoist_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """Turns the constants into leading arguments."""
+    return closed(_pe.convert_constvars_jaxpr(jaxpr.jaxpr)), list(jaxpr.consts)
+
+
+def prune(jaxpr: Jaxpr, used_outputs: Sequence[bool] | None = None) -> Jaxpr:
+    """Drops the equations that neither a used output nor an effect needs."""
+    hoisted, consts = hoist_constants(jaxpr)
+    used = [True] * len(jaxpr.out_avals) if used_outputs is None else list(used_outputs)
+    pruned, _ = _pe.dce_jaxpr(hoisted.jaxpr, used, instantiate=True)
+    return _attach(pruned, consts)
+
+
+def _attach(jaxpr: Any, consts: Sequence[Any]) -> Jaxpr:
+    if not consts:
+        return closed(jaxpr)
+    return jex.ClosedJaxpr(_pe.convert_invars_to_constvars(jaxpr, len(consts)), list(consts))
+
+
+def bind(primitive: jex.Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Applies a primitive to the parameters that an equation holds."""
+    return primitive.bind(*args, **primitive.get_bind_params(params))
+
+
+@contextlib.contextmanager
+def equation_context(eqn: Equation) -> Iterator[None]:
+    """Gives new operations the source line and the settings of `eqn`."""
+    stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
+        yield
+
+
+def scan_counts(params: dict[str, Any], operands: int) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].update(list(range(operands))).unpack()
+    return len(consts), len(carry)
+
+
+def definition_site(jaxpr: Any) -> tuple[str, str]:
+    """The name and the file of the function that `jaxpr` was traced from."""
+    name, _, place = (closed(jaxpr).jaxpr.debug_info.func_src_info or "").partition(" at ")
+    return name, place.rpartition(":")[0]
+
+
+def sub_jaxprs(eqn: Equation) -> list[Jaxpr]:
+    return [closed(jaxpr) for jaxpr in _core.jaxprs_in_params(eqn.params)]
+
+
+def register_batching(primitive: jex.Primitive, rule: Callable[..., Any]) -> None:
+    """Registers rule(axis_data, args, dims, **params), which also runs when nothing is batched."""
+    batching.fancy_primitive_batchers[primitive] = rule
+
+
+def varying_mesh_axes(x: Any) -> frozenset[Any]:
+    """The manual mesh axes over which `x` differs, inside `shard_map`."""
+    return frozenset(jax.typeof(x).mat.varying)
+
+
+def vary_over(x: Any, axes: frozenset[Any]) -> Any:
+    missing = tuple(axes - varying_mesh_axes(x))
+    return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Computes on concrete values at once, even while tracing."""
+    with _core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
