@@ -1,6 +1,8 @@
 """Everything that differs between JAX or Flax versions, and every private import."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +15,7 @@ from jax.interpreters import batching
 
 Jaxpr = Any  # closed: a class of its own before JAX 0.11
 Equation = jex.JaxprEqn
+Primitive = jex.Primitive
 
 JAX_VERSION = tuple(jax.__version_info__[:2])
 
@@ -45,7 +48,7 @@ def _attach(jaxpr: Any, consts: Sequence[Any]) -> Jaxpr:
     return jex.ClosedJaxpr(_pe.convert_invars_to_constvars(jaxpr, len(consts)), list(consts))
 
 
-def bind(primitive: jex.Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def bind(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
     """Applies a primitive to the parameters that an equation holds."""
     return primitive.bind(*args, **primitive.get_bind_params(params))
 
@@ -76,14 +79,15 @@ def sub_jaxprs(eqn: Equation) -> list[Jaxpr]:
     return [closed(jaxpr) for jaxpr in _core.jaxprs_in_params(eqn.params)]
 
 
-def register_batching(primitive: jex.Primitive, rule: Callable[..., Any]) -> None:
+def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Registers rule(axis_data, args, dims, **params), which also runs when nothing is batched."""
     batching.fancy_primitive_batchers[primitive] = rule
 
 
 def varying_mesh_axes(x: Any) -> frozenset[Any]:
     """The manual mesh axes over which `x` differs, inside `shard_map`."""
-    return frozenset(jax.typeof(x).mat.varying)
+    mesh_axes = getattr(jax.typeof(x), "mat", None)
+    return frozenset(mesh_axes.varying if mesh_axes else ())
 
 
 def vary_over(x: Any, axes: frozenset[Any]) -> Any:
@@ -96,3 +100,37 @@ def eagerly() -> Iterator[None]:
     """Computes on concrete values at once, even while tracing."""
     with _core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         yield
+
+
+def remember_context() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Captures the trace, source line and settings, so that postponed work can run as if done now."""
+    trace, info = _core.trace_ctx.trace, source_info_util.current()
+    mesh = jax.sharding.get_abstract_mesh()
+
+    @contextlib.contextmanager
+    def restore() -> Iterator[None]:
+        with (
+            _core.set_current_trace(trace),
+            source_info_util.user_context(info.traceback, name_stack=info.name_stack),
+            jax.sharding.use_abstract_mesh(mesh),
+        ):
+            yield
+
+    return restore
+
+
+def jax_primitives() -> dict[Primitive, str]:
+    """The primitives that JAX's loaded modules define, each with the name of a module that has it."""
+    return {
+        value: name
+        for name, module in list(sys.modules.items())
+        if name.startswith("jax.")
+        for value in list(vars(module).values())
+        if issubclass(type(value), Primitive)
+    }
+
+
+@functools.cache
+def is_jax_primitive(primitive: Primitive) -> bool:
+    """Tells JAX's own primitives from a user's of the same name."""
+    return primitive in jax_primitives()

@@ -1,0 +1,96 @@
+"""Evaluates a jaxpr on jets."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from flaxlap import _compat
+from flaxlap.core import bottleneck, registry
+from flaxlap.core.context import Context
+from flaxlap.core.jet import JetArray, is_jet, value_of
+
+
+def is_differentiable(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
+
+
+def _wanted_variables(jaxpr: Any, wanted: Sequence[bool]) -> set[Any]:
+    """The variables whose derivatives reach a wanted output."""
+    needed = {var for var, want in zip(jaxpr.outvars, wanted) if want and not isinstance(var, Literal)}
+    for eqn in reversed(jaxpr.eqns):
+        feeds = any(var in needed and is_differentiable(var.aval) for var in eqn.outvars)
+        stops = eqn.primitive.name == "stop_gradient" and _compat.is_jax_primitive(eqn.primitive)
+        if feeds and not stops:
+            needed.update(var for var in eqn.invars if not isinstance(var, Literal))
+    return {var for var in needed if is_differentiable(var.aval)}
+
+
+def _apply_rules(call: registry.Call) -> list[Any]:
+    for rule in registry.rules(call.primitive):
+        if (out := rule(call)) is not NotImplemented:
+            break
+    results = list(out) if call.primitive.multiple_results else [out]
+    if call.context.observer:
+        call.context.observer.saw(call, rule.__name__, results)
+    return [
+        x.value if is_jet(x) and not x.is_pending and not x.jacobian.terms and x.laplacian is None else x
+        for x in results
+    ]
+
+
+def _evaluate(eqn: _compat.Equation, args: list[Any], wanted: list[bool], context: Context) -> list[Any]:
+    varies = any(map(is_jet, args))
+    if varies and any(wanted):
+        return _apply_rules(registry.Call(eqn, args, wanted, context))
+    values = [value_of(arg) for arg in args]
+    out = _compat.bind(eqn.primitive, values, eqn.params)
+    results = list(out) if eqn.primitive.multiple_results else [out]
+    if not varies and not eqn.effects and not any(map(_compat.varying_mesh_axes, results)):
+        context.constants.record(eqn.primitive, values, eqn.params, results)
+    return results
+
+
+def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool] | None = None) -> list[Any]:
+    """The outputs of `jaxpr`: jets for the wanted ones that vary, and arrays or jets for the rest."""
+    closed = _compat.closed(jaxpr)
+    body = closed.jaxpr
+    needed = _wanted_variables(body, [True] * len(body.outvars) if wanted is None else wanted)
+    env = dict(zip([*body.constvars, *body.invars], [*closed.consts, *args], strict=True))
+    last_use = {var: i for i, eqn in enumerate(body.eqns) for var in eqn.invars if not isinstance(var, Literal)}
+    last_use |= {var: len(body.eqns) for var in body.outvars if not isinstance(var, Literal)}
+    live = {var for var, x in env.items() if is_jet(x)}
+    restarts = []
+
+    def read(var: Any) -> Any:
+        return var.val if isinstance(var, Literal) else env[var]
+
+    for position, eqn in enumerate(body.eqns):
+        with _compat.equation_context(eqn):
+            results = _evaluate(eqn, [*map(read, eqn.invars)], [v in needed for v in eqn.outvars], context)
+            env.update(zip(eqn.outvars, results, strict=True))
+            live = {v for v in (*live, *eqn.outvars) if is_jet(env[v]) and last_use.get(v, -1) > position}
+            if len(live) == 1 and (var := next(iter(live))) in eqn.outvars:
+                restart = bottleneck.find(env[var], body.eqns[position + 1 :], context)
+                if restart:
+                    restarts.append(restart)
+                    env[var], context = restart.seed, restart.context
+    outputs = [*map(read, body.outvars)]
+    for restart in reversed(restarts):
+        outputs = [restart.finish(x) if isinstance(x, JetArray) else x for x in outputs]
+    return outputs
+
+
+def apply(fn: Callable[..., Any], context: Context, *args: Any) -> Any:
+    """Evaluates a JAX function on pytrees of jets and arrays."""
+    leaves, tree = jax.tree.flatten(args)
+    jets = [leaf for leaf in leaves if is_jet(leaf)]
+
+    def of_jets(*values: jax.Array) -> Any:
+        rest = iter(values)
+        return fn(*jax.tree.unflatten(tree, [next(rest) if is_jet(leaf) else leaf for leaf in leaves]))
+
+    jaxpr, shapes = jax.make_jaxpr(of_jets, return_shape=True)(*(jet.value for jet in jets))
+    return jax.tree.unflatten(jax.tree.structure(shapes), run(jaxpr, jets, context))
