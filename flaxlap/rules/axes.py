@@ -89,6 +89,7 @@ def _stack(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
 
 _TIES: dict[str, Callable[[Sequence[Shape], dict[str, Any]], list[Tie]]] = {
     **dict.fromkeys(families.POINTWISE, lambda s, p: _all_but(s)),
+    **dict.fromkeys(families.PLACEMENTS, lambda s, p: _all_but(s) if len(set(s)) == 1 else []),
     **dict.fromkeys(families.REDUCTIONS, lambda s, p: _dropping(s, p["axes"])),
     **dict.fromkeys(families.CUMULATIVE, lambda s, p: _all_but(s, p["axis"])),
     **dict.fromkeys(families.MATRIX, lambda s, p: _same_axes(s, range(len(s[0]) - 2))),

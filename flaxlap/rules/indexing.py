@@ -1,0 +1,149 @@
+"""Gathers and scatters whose positions are known while tracing, so that sparsity survives them.
+
+With positions that are only known at run time, the generic linear rule applies.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxlap import _compat
+from flaxlap.core import support
+from flaxlap.core.jacobian import Jacobian
+from flaxlap.core.jet import JetArray, is_jet, linear
+from flaxlap.core.registry import Call, rule_for
+from flaxlap.core.support import DEAD, Index, Shape
+from flaxlap.core.term import Term, expand, tidy
+from flaxlap.rules import axes, families
+
+
+def _known(call: Call, arrays: list[Any]) -> list[np.ndarray] | None:
+    constants = call.context.constants
+    return [*map(constants.value, arrays)] if all(map(constants.is_known, arrays)) else None
+
+
+def _on_host(fn: Callable[..., Any], *args: Any) -> np.ndarray:
+    with _compat.eagerly():
+        return np.asarray(jax.jit(fn)(*args))
+
+
+def _gather(call: Call, operand: Any, positions: Any, fill: Any) -> Any:
+    """The call's gather, on an operand that may have size 1 along axes that are taken whole."""
+    sizes = tuple(min(size, stored) for size, stored in zip(call.params["slice_sizes"], operand.shape))
+    return _compat.bind(call.primitive, [operand, positions], call.params | {"slice_sizes": sizes, "fill_value": fill})
+
+
+def _whole_axes(call: Call) -> list[tuple[Any, ...]]:
+    """The ties of window axes that are taken whole; arrays need not be stored along them."""
+    numbers = call.params["dimension_numbers"]
+    return [tie for tie in axes.ties_of(call.equation) if tie[0] not in numbers.operand_batching_dims]
+
+
+@rule_for("gather")
+def gather(call: Call) -> Any:
+    x, positions = call.args
+    sparse = any(not support.is_uniform(term.index) for term in x.jacobian.terms)
+    known = _known(call, [positions]) if sparse else [positions]
+    value = call.primal()
+    if known is None or not value.size:
+        return NotImplemented
+    moved = set(range(x.ndim)) - {tie[0] for tie in _whole_axes(call)}
+    terms = []
+    for term in x.jacobian.terms:
+        data = jax.vmap(lambda data: _gather(call, data, positions, 0))(term.expanded(x.shape, moved))
+        if support.is_uniform(term.index):
+            index = term.index.reshape(-1, *[1] * value.ndim)
+        else:
+            pick = jax.vmap(lambda index: _gather(call, index, known[0], DEAD))
+            index = _on_host(pick, expand(term.index, x.shape, moved).astype(np.int32))
+        terms += tidy(data, index.astype(int))
+    laplacian = linear(lambda lap: _gather(call, lap, positions, 0), x.laplacian)
+    return JetArray(value, (Jacobian.of(value.shape, terms), laplacian))
+
+
+def _clamped_starts(call: Call, starts: list[Any], outer: Shape, inner: Shape) -> list[int] | None:
+    known = _known(call, starts)
+    return None if known is None else [int(np.clip(s, 0, n - m)) for s, n, m in zip(known, outer, inner)]
+
+
+@rule_for("dynamic_slice")
+def dynamic_slice(call: Call) -> Any:
+    x, sizes = call.args[0], call.params["slice_sizes"]
+    if (starts := _clamped_starts(call, call.args[1:], x.shape, sizes)) is None:
+        return NotImplemented
+    jacobian = x.jacobian
+    for axis, (start, size) in enumerate(zip(starts, sizes)):
+        jacobian = jacobian.slice(axis, start, start + size)
+    return JetArray(call.primal(), (jacobian, linear(call.of_jets, x.laplacian)))
+
+
+def _received(index: Index, targets: np.ndarray, shape: Shape) -> Index:
+    """For each element of `shape`, the inputs of the updates that `targets` send to it."""
+    index, targets = (array.ravel() for array in np.broadcast_arrays(index, targets[None]))
+    span = int(index.max()) + 1
+    pairs = np.unique((targets.astype(np.int64) * span + index)[(index != DEAD) & (targets != DEAD)])
+    places, names = np.divmod(pairs, span)
+    slots = np.arange(len(pairs)) - np.searchsorted(places, places)
+    received = np.full((slots.max(initial=0) + 1, int(np.prod(shape))), DEAD)
+    received[slots, places] = names
+    return received.reshape(-1, *shape)
+
+
+def _targets(call: Call, known: list[np.ndarray], shape: Shape, update_shape: Shape) -> np.ndarray:
+    """The flat position in `shape` to which each update goes, or DEAD, by transposing an addition."""
+
+    def place(updates: jax.Array) -> jax.Array:
+        base = jnp.zeros(shape, updates.dtype)
+        if call.primitive.name == "dynamic_update_slice":
+            return call.bind(base, updates, *known)
+        return jax.lax.scatter_add(base, known[0], updates, call.params["dimension_numbers"], mode=call.params["mode"])
+
+    def find() -> jax.Array:
+        # Two exact float32 digits, since only floats can be transposed.
+        digits = jnp.stack(jnp.divmod(1 + jnp.arange(np.prod(shape, dtype=int)).reshape(shape), 1 << 16))
+        pull = jax.linear_transpose(place, jax.ShapeDtypeStruct(update_shape, jnp.float32))
+        high, low = jax.vmap(pull)(digits.astype(jnp.float32))[0].astype(jnp.int32)
+        return (high << 16) + low - 1
+
+    return _on_host(find)
+
+
+@rule_for("dynamic_update_slice", *(families.SCATTERS - {"scatter-mul"}))
+def scatter(call: Call) -> Any:
+    """Each element depends on its old inputs and on those of the updates that it receives."""
+    update_at = 1 if call.primitive.name == "dynamic_update_slice" else 2
+    operand, update = call.args[0], call.args[update_at]
+    known = _known(call, [arg for i, arg in enumerate(call.args) if i not in (0, update_at)])
+    if known is None or not np.prod(operand.shape) or not np.prod(update.shape):
+        return NotImplemented
+    value = call.primal()
+
+    def tangent(at: int) -> Callable[[jax.Array], jax.Array]:
+        x = call.values
+        return lambda t: jax.jvp(lambda v: call.bind(*x[:at], v, *x[at + 1 :]), (x[at],), (t,))[1]
+
+    terms = []
+    if is_jet(operand):
+        terms += [t.with_data(jax.vmap(tangent(0))(t.expanded(value.shape))) for t in operand.jacobian.terms]
+    for term in update.jacobian.terms if is_jet(update) else ():
+        if support.is_uniform(term.index):
+            index = term.index.reshape(-1, *[1] * value.ndim)
+        else:
+            ties = _whole_axes(call) if update_at == 2 else []
+            ties = [tie for tie in ties if term.index.shape[tie[2] + 1] == 1]
+            shape = tuple(1 if any(t[0] == a for t in ties) else n for a, n in enumerate(value.shape))
+            update_shape = tuple(1 if any(t[2] == a for t in ties) else n for a, n in enumerate(update.shape))
+            targets = _targets(call, known, shape, update_shape)
+            index = _received(term.index, targets, shape)
+            wanted = np.where(targets == DEAD, DEAD, index.reshape(len(index), -1)[:, targets])
+            term = Term(term.onto(wanted), wanted)
+        terms += tidy(jax.vmap(tangent(update_at))(term.expanded(update.shape)), index)
+
+    laplacian = None
+    if any(jet.laplacian is not None for jet in call.jets):
+        jets = call.jets
+        laplacian = jax.jvp(call.of_jets, [j.value for j in jets], [j.full_laplacian() for j in jets])[1]
+    return JetArray(value, (Jacobian.of(value.shape, terms), laplacian))

@@ -1,0 +1,242 @@
+"""Elementwise operations. A chain of them is one function, whose derivatives are taken on values."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flaxlap.core.jacobian import Jacobian
+from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, add, derivatives_of, is_jet, linear, times
+from flaxlap.core.metric import Metric
+from flaxlap.core.registry import Call, rule_for
+from flaxlap.core.term import masked
+from flaxlap.rules import families
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain:
+    """g(base): J = g' J_base and L = g' L_base + g'' <J_base, W J_base>."""
+
+    base: JetArray
+    metric: Metric
+    first: MaybeArray = None  # None is 1
+    second: MaybeArray = None  # None is 0
+    keep: MaybeArray = None  # false where a select dropped the base, NaNs and all; None is true
+
+    @property
+    def mixes_last_axis(self) -> bool:
+        return self.first is None and getattr(self.base.recipe, "mixes_last_axis", False)
+
+    def slope(self) -> jax.Array:
+        return jnp.ones((), self.base.dtype) if self.first is None else self.first
+
+    def derive(self) -> Derivatives:
+        fuse = getattr(self.base.recipe, "derive_through", None)
+        if fuse and self.base.is_pending and self.first is not None and (fused := fuse(self)):
+            return fused
+        curvature = None if self.second is None else times(self.second, self.base.square(self.metric))
+        jacobian, laplacian = self.base.derivatives
+        if self.first is not None:
+            jacobian, laplacian = jacobian.scale(self.first), times(self.first, laplacian)
+        laplacian = add(laplacian, curvature)
+        if (keep := self.keep) is not None:
+            jacobian, laplacian = jacobian.where(keep), linear(lambda lap: masked(lap, keep), laplacian)
+        return jacobian, laplacian
+
+
+def chain_of(jet: JetArray, metric: Metric) -> Chain:
+    return jet.recipe if isinstance(jet.recipe, Chain) and jet.is_pending else Chain(jet, metric)
+
+
+def shared_chains(jets: Sequence[JetArray], metric: Metric) -> list[Chain] | None:
+    """Each jet as a function of one base, if they have one."""
+    chains = [chain_of(jet, metric) for jet in jets]
+    return chains if all(chain.base is chains[0].base for chain in chains) else None
+
+
+def _kept_by_any(chains: Sequence[Chain]) -> MaybeArray:
+    keeps = [chain.keep for chain in chains]
+    return None if any(keep is None for keep in keeps) else functools.reduce(jnp.logical_or, keeps)
+
+
+def extend(chains: Sequence[Chain], value: jax.Array, first: MaybeArray, second: MaybeArray) -> JetArray:
+    return JetArray(value, Chain(chains[0].base, chains[0].metric, first, second, _kept_by_any(chains)))
+
+
+def compose(jet: JetArray, metric: Metric, value: jax.Array, first: jax.Array, second: MaybeArray) -> JetArray:
+    """g(jet), from g, g' and g'' at its value."""
+    chain = chain_of(jet, metric)
+    if chain.first is None:
+        return extend([chain], value, first, second)
+    curvature = add(times(first, chain.second), times(second, chain.first, chain.first))
+    return extend([chain], value, first * chain.first, curvature)
+
+
+def _like(x: MaybeArray, value: jax.Array) -> jax.Array:
+    return jnp.zeros_like(value) if x is None else jnp.broadcast_to(x, value.shape)
+
+
+def differentiate(
+    fn: Callable[..., jax.Array], jets: Sequence[JetArray], chains: Sequence[Chain], curved: bool
+) -> tuple[jax.Array, MaybeArray]:
+    """The first and second derivative of the elementwise `fn` by the base that `chains` share."""
+    values = [jet.value for jet in jets]
+    firsts = [_like(chain.slope(), x) for chain, x in zip(chains, values)]
+    seconds = [_like(chain.second, x) for chain, x in zip(chains, values)]
+
+    def tangent(x: list[jax.Array], t: list[jax.Array]) -> jax.Array:
+        return jax.jvp(fn, x, t)[1]
+
+    bent = any(chain.second is not None for chain in chains)
+    if curved and bent:
+        return jax.jvp(tangent, (values, firsts), (firsts, seconds))
+    if curved:
+        return jax.jvp(lambda x: tangent(x, firsts), (values,), (firsts,))
+    return tangent(values, firsts), tangent(values, seconds) if bent else None
+
+
+def _combine(
+    call: Call, value: jax.Array, slopes: Sequence[MaybeArray], bends: dict[tuple[int, int], jax.Array]
+) -> JetArray:
+    """J = sum_i d_i J_i and L = sum_i d_i L_i + sum_ij d_ij <J_i, W J_j>; a slope of None is 1."""
+    jets, metric = call.jets, call.context.metric
+    laplacian = add(*(times(bend, jets[i].inner(jets[j], metric)) for (i, j), bend in bends.items()))
+    jacobian = Jacobian(value.shape)
+    for jet, slope in zip(jets, slopes):
+        jacobian += jet.jacobian if slope is None else jet.jacobian.scale(slope)
+        laplacian = add(laplacian, jet.laplacian if slope is None else times(slope, jet.laplacian))
+    return JetArray(value, (jacobian, laplacian))
+
+
+def _partial(fn: Callable[..., jax.Array], i: int) -> Callable[..., jax.Array]:
+    def derivative(*x: jax.Array) -> jax.Array:
+        return jax.jvp(lambda v: fn(*x[:i], v, *x[i + 1 :]), (x[i],), (jnp.ones_like(x[i]),))[1]
+
+    return derivative
+
+
+@rule_for(*families.CURVED, *families.KINKED)
+def elementwise(call: Call) -> Any:
+    value, jets = call.primal(), call.jets
+    curved = call.primitive.name in families.CURVED
+    if any(jet.dtype != value.dtype for jet in jets):  # abs of a complex number, for one
+        return NotImplemented
+    if chains := shared_chains(jets, call.context.metric):
+        return extend(chains, value, *differentiate(call.of_jets, jets, chains, curved))
+    values = [jet.value for jet in jets]
+    partials = [_partial(call.of_jets, i) for i in range(len(jets))]
+    pairs = itertools.combinations_with_replacement(range(len(jets)), 2) if curved else ()
+    bends = {(i, j): (1 + (i != j)) * _partial(partials[i], j)(*values) for i, j in pairs}
+    return _combine(call, value, [partial(*values) for partial in partials], bends)
+
+
+def _scaled(jet: JetArray, call: Call, factor: Any) -> JetArray:
+    return compose(jet, call.context.metric, call.primal(), jnp.asarray(factor, jet.dtype), None)
+
+
+@rule_for("neg")
+def negation(call: Call) -> Any:
+    return _scaled(call.args[0], call, -1)
+
+
+@rule_for("add", "add_any", "sub")
+def addition(call: Call) -> Any:
+    value, (a, b) = call.primal(), call.args
+    subtracts = call.primitive.name == "sub"
+    if not is_jet(a) and subtracts:
+        return _scaled(b, call, -1)
+    sign = jnp.asarray(-1 if subtracts else 1, value.dtype)
+    match shared_chains(call.jets, call.context.metric):
+        case [x]:
+            return JetArray(value, x)
+        case [x, y]:
+            return extend([x, y], value, x.slope() + sign * y.slope(), add(x.second, times(sign, y.second)))
+    return _combine(call, value, [None, sign if subtracts else None], {})
+
+
+@rule_for("mul")
+def product(call: Call) -> Any:
+    """L(ab) = b L(a) + a L(b) + 2 <J(a), W J(b)>."""
+    value, (a, b) = call.primal(), call.args
+    if any(jet.dtype != value.dtype for jet in call.jets):
+        return NotImplemented
+    if not (is_jet(a) and is_jet(b)):
+        return _scaled(a, call, b) if is_jet(a) else _scaled(b, call, a)
+    if chains := shared_chains([a, b], call.context.metric):
+        x, y = chains
+        second = add(times(b.value, x.second), times(a.value, y.second), 2 * x.slope() * y.slope())
+        return extend(chains, value, b.value * x.slope() + a.value * y.slope(), second)
+    return _combine(call, value, [b.value, a.value], {(0, 1): jnp.asarray(2, value.dtype)})
+
+
+@rule_for("div")
+def quotient(call: Call) -> Any:
+    a, b = call.args
+    if not is_jet(b):
+        # Dividing the slope, as JAX does, spares an overflow of 1 / b.
+        x = chain_of(a, call.context.metric)
+        return extend([x], call.primal(), x.slope() / b, linear(lambda second: second / b, x.second))
+    if not is_jet(a) or shared_chains([a, b], call.context.metric):
+        return NotImplemented
+    value, inverse = call.primal(), 1 / b.value
+    bends = {(0, 1): -2 * inverse * inverse, (1, 1): 2 * value * inverse * inverse}
+    return _combine(call, value, [inverse, -value * inverse], bends)
+
+
+@rule_for("select_n")
+def selection(call: Call) -> Any:
+    """Selects derivatives as it does values, so that NaNs of the other cases are dropped."""
+    value, (which, *cases) = call.primal(), call.args
+    which = jnp.broadcast_to(which, value.shape)
+
+    def select(options: Sequence[MaybeArray], like: jax.Array = value) -> MaybeArray:
+        present = any(option is not None for option in options)
+        return lax.select_n(which, *(_like(option, like) for option in options)) if present else None
+
+    if chains := shared_chains(call.jets, call.context.metric):
+        rest = iter(chains)
+        own = [next(rest) if is_jet(case) else None for case in cases]
+        keep = None
+        if any(x is None or x.keep is not None for x in own):
+            true = jnp.ones(value.shape, bool)
+            keep = select([x and (true if x.keep is None else x.keep) for x in own], true)
+        first, second = select([x and x.slope() for x in own]), select([x and x.second for x in own])
+        return JetArray(value, Chain(chains[0].base, chains[0].metric, first, second, keep))
+
+    jacobian = Jacobian(value.shape)
+    for number, case in enumerate(cases):
+        if is_jet(case):
+            jacobian += case.jacobian.where(which == number)
+    return JetArray(value, (jacobian, select([derivatives_of(case)[1] for case in cases])))
+
+
+@rule_for(*families.CASTS)
+def cast(call: Call) -> Any:
+    value, (x,) = call.primal(), call.args
+    if value.dtype == x.dtype and call.primitive.name in ("convert_element_type", "copy"):
+        return x
+    fn = call.bind
+    if call.primitive.name == "convert_element_type":  # its sharding is for the value's rank
+        fn = functools.partial(_convert, dtype=value.dtype)
+    return JetArray(value, (x.jacobian.map_data(fn), linear(fn, x.laplacian)))
+
+
+def _convert(x: jax.Array, dtype: Any) -> jax.Array:
+    return (x if jnp.issubdtype(dtype, jnp.complexfloating) else x.real).astype(dtype)
+
+
+@rule_for("complex")
+def complex_from_parts(call: Call) -> Any:
+    value = call.primal()
+    jacobian, laplacian = Jacobian(value.shape), None
+    embeddings = (lambda x: lax.complex(x, jnp.zeros_like(x)), lambda x: lax.complex(jnp.zeros_like(x), x))
+    for part, embed in zip(call.args, embeddings):
+        if is_jet(part):
+            jacobian += part.jacobian.map_data(embed)
+            laplacian = add(laplacian, linear(embed, part.laplacian))
+    return JetArray(value, (jacobian, laplacian))

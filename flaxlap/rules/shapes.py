@@ -1,0 +1,140 @@
+"""Operations that rearrange elements. Each does to the index what it does to the data."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from flaxlap.core.jacobian import Jacobian, concatenate
+from flaxlap.core.jet import Derivatives, JetArray, derivatives_of, is_jet, linear
+from flaxlap.core.registry import Call, rule_for
+from flaxlap.core.support import DEAD
+from flaxlap.core.term import expand, tidy
+
+
+def _rearranged(call: Call, value: jax.Array, jacobian: Jacobian) -> JetArray:
+    return JetArray(value, (jacobian, linear(call.of_jets, call.args[0].laplacian)))
+
+
+@rule_for("reshape", "squeeze")
+def reshape(call: Call) -> Any:
+    value, jacobian = call.primal(), call.args[0].jacobian
+    if call.primitive.name == "reshape" and call.params["dimensions"] is not None:
+        jacobian = jacobian.transpose(call.params["dimensions"])
+    return _rearranged(call, value, jacobian.reshape(value.shape))
+
+
+@rule_for("broadcast_in_dim")
+def broadcast(call: Call) -> Any:
+    value, axes = call.primal(), call.params["broadcast_dimensions"]
+    jacobian = call.args[0].jacobian.transpose(np.argsort(axes).tolist())
+    return _rearranged(call, value, jacobian.place_axes(value.shape, sorted(axes)))
+
+
+@rule_for("transpose")
+def transpose(call: Call) -> Any:
+    return _rearranged(call, call.primal(), call.args[0].jacobian.transpose(call.params["permutation"]))
+
+
+@rule_for("rev")
+def reverse(call: Call) -> Any:
+    jacobian = call.args[0].jacobian
+    for axis in call.params["dimensions"]:
+        backwards = (slice(None),) * (axis + 1) + (slice(None, None, -1),)
+        jacobian = jacobian.select(axis, jacobian.shape[axis], lambda array, at=backwards: array[at])
+    return _rearranged(call, call.primal(), jacobian)
+
+
+@rule_for("tile")
+def tile(call: Call) -> Any:
+    value, x = call.primal(), call.args[0]
+    interleaved = tuple(itertools.chain(*zip(call.params["reps"], x.shape)))
+    jacobian = x.jacobian.place_axes(interleaved, range(1, 2 * x.ndim, 2))
+    return _rearranged(call, value, jacobian.reshape(value.shape))
+
+
+@rule_for("slice")
+def static_slice(call: Call) -> Any:
+    jacobian, p = call.args[0].jacobian, call.params
+    for axis, bounds in enumerate(zip(p["start_indices"], p["limit_indices"])):
+        jacobian = jacobian.slice(axis, *bounds, p["strides"][axis] if p["strides"] else 1)
+    return _rearranged(call, call.primal(), jacobian)
+
+
+@rule_for("split", "unstack")
+def split(call: Call) -> Any:
+    values, x, axis = call.primal(), call.args[0], call.params["axis"]
+    edges = np.cumsum([0, *call.params.get("sizes", [1] * len(values))]).tolist()
+    laplacians = [None] * len(values) if x.laplacian is None else call.bind(x.laplacian)
+    return [
+        JetArray(value, (x.jacobian.slice(axis, start, stop).reshape(value.shape), laplacian))
+        for value, laplacian, start, stop in zip(values, laplacians, edges, edges[1:])
+    ]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Joined:
+    """A concatenation. A matrix product along its axis takes the parts one by one instead."""
+
+    parts: Sequence[Any]
+    axis: int
+    dtype: Any
+
+    def derive(self) -> Derivatives:
+        jacobians, laplacians = zip(*map(derivatives_of, self.parts))
+        laplacian = None
+        if any(lap is not None for lap in laplacians):
+            full = [part.full_laplacian() if is_jet(part) else jnp.zeros_like(part) for part in self.parts]
+            laplacian = lax.concatenate(full, self.axis)
+        return concatenate(jacobians, self.axis, self.dtype), laplacian
+
+
+@rule_for("concatenate")
+def join(call: Call) -> Any:
+    value = call.primal()
+    return JetArray(value, Joined(call.args, call.params["dimension"], value.dtype))
+
+
+def _with_axis(x: Any, axis: int) -> Any:
+    insert = functools.partial(jnp.expand_dims, axis=axis)
+    if not is_jet(x):
+        return insert(x)
+    value = insert(x.value)
+    return JetArray(value, (x.jacobian.reshape(value.shape), linear(insert, x.laplacian)))
+
+
+@rule_for("stack")
+def stack(call: Call) -> Any:
+    value, axis = call.primal(), call.params["axis"]
+    return JetArray(value, Joined([_with_axis(x, axis) for x in call.args], axis, value.dtype))
+
+
+@rule_for("pad")
+def pad(call: Call) -> Any:
+    value, (x, fill), config = call.primal(), call.args, call.params["padding_config"]
+    jacobian, laplacian = Jacobian(value.shape), None
+    zero = jnp.zeros((), value.dtype)
+    padded_axes = [axis for axis, amounts in enumerate(config) if any(amounts)]
+    for term in derivatives_of(x)[0].terms:
+        data = lax.pad(term.expanded(x.shape, padded_axes), zero, [(0, 0, 0), *config])
+        index = term.index
+        for axis in padded_axes:
+            if index.shape[axis + 1] > 1:
+                low, _, gap = config[axis]
+                source, rest = np.divmod(np.arange(value.shape[axis]) - low, gap + 1)
+                inside = (rest == 0) & (source >= 0) & (source < x.shape[axis])
+                inside = inside.reshape(-1, *[1] * (value.ndim - axis - 1))
+                index = np.where(inside, expand(index, x.shape, [axis]).take(source, axis + 1, mode="clip"), DEAD)
+        jacobian += Jacobian.of(value.shape, tidy(data, index))
+    if is_jet(fill):
+        outside = lax.pad(jnp.zeros(x.shape, bool), True, config)
+        jacobian += fill.jacobian.where(outside)
+    if any(jet.laplacian is not None for jet in call.jets):
+        laplacian = call.bind(*(a.full_laplacian() if is_jet(a) else jnp.zeros_like(a) for a in call.args))
+    return JetArray(value, (jacobian, laplacian))
