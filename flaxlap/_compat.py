@@ -11,7 +11,7 @@ from jax._src import core as _core
 from jax._src.interpreters import partial_eval as _pe
 from jax.extend import core as jex
 from jax.extend import source_info_util
-from jax.interpreters import batching
+from jax.interpreters import batching, mlir
 
 Jaxpr = Any  # closed: a class of its own before JAX 0.11
 Equation = jex.JaxprEqn
@@ -134,3 +134,16 @@ def jax_primitives() -> dict[Primitive, str]:
 def is_jax_primitive(primitive: Primitive) -> bool:
     """Tells JAX's own primitives from a user's of the same name."""
     return primitive in jax_primitives()
+
+
+def partitioning(ctx: mlir.LoweringRuleContext) -> str:
+    """Whether the program being lowered is split over devices: "none", "automatic" or "partly manual"."""
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "num_devices"):
+        return "none" if axes.num_devices == 1 else "automatic"
+    automatic = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
+    return "partly manual" if any(size > 1 for size in automatic) else "none"
+
+
+def lowering_platform(ctx: mlir.LoweringRuleContext) -> str:
+    return (ctx.platforms or ctx.module_context.platforms)[0]

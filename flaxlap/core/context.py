@@ -57,6 +57,7 @@ class Context:
     metric: Metric
     kernels: str
     constants: Constants = dataclasses.field(default_factory=Constants)
+    owner: object = dataclasses.field(default_factory=object)  # tells nested transforms apart
     observer: Observer | None = None
     path: str = ""  # of the layer being evaluated
 

@@ -48,6 +48,10 @@ class JetArray:
         return self._derivatives is None
 
     @property
+    def has_square(self) -> bool:
+        return self._square is not None
+
+    @property
     def derivatives(self) -> Derivatives:
         if self._derivatives is None:
             assert self.recipe is not None

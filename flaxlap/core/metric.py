@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from flaxlap.core import support
+from flaxlap.core.contract import contract
 from flaxlap.core.jacobian import Jacobian
 from flaxlap.core.support import DEAD, Index
 from flaxlap.core.term import Term, expand, masked
@@ -30,19 +31,8 @@ def _weigh(block: jax.Array, data: jax.Array) -> jax.Array:
     block = block.astype(data.dtype)
     if len(data) <= 3:
         return functools.reduce(jnp.add, (block[:, slot] * data[slot][None] for slot in range(len(data))))
-    axes = range(2, data.ndim + 1)
-    left = [0, 1] + [axis for axis in axes if block.shape[axis] > 1]
-    right = [1] + [axis for axis in axes if data.shape[axis - 1] > 1]
-    shape = np.broadcast_shapes(block.shape[2:], data.shape[1:])
-    out = jnp.einsum(
-        block.reshape([block.shape[axis] for axis in left]),
-        left,
-        data.reshape([data.shape[axis - 1] for axis in right]),
-        right,
-        [0] + [axis for axis in axes if shape[axis - 2] > 1],
-        precision=HIGHEST,
-    )
-    return out.reshape(len(block), *shape)
+    axes = range(data.ndim - 1)
+    return contract(block, ["k", "l", *axes], data, ["l", *axes], ["k", *axes], data.dtype)
 
 
 class Metric(abc.ABC):

@@ -1,6 +1,5 @@
-"""Elementwise operations. A chain of them is one function, whose derivatives are taken on values."""
+"""Elementwise operations."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,93 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from flaxlap.core.jacobian import Jacobian
-from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, add, derivatives_of, is_jet, linear, times
-from flaxlap.core.metric import Metric
+from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, is_jet, linear, times
 from flaxlap.core.registry import Call, rule_for
-from flaxlap.core.term import masked
 from flaxlap.rules import families
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Chain:
-    """g(base): J = g' J_base and L = g' L_base + g'' <J_base, W J_base>."""
-
-    base: JetArray
-    metric: Metric
-    first: MaybeArray = None  # None is 1
-    second: MaybeArray = None  # None is 0
-    keep: MaybeArray = None  # false where a select dropped the base, NaNs and all; None is true
-
-    @property
-    def mixes_last_axis(self) -> bool:
-        return self.first is None and getattr(self.base.recipe, "mixes_last_axis", False)
-
-    def slope(self) -> jax.Array:
-        return jnp.ones((), self.base.dtype) if self.first is None else self.first
-
-    def derive(self) -> Derivatives:
-        fuse = getattr(self.base.recipe, "derive_through", None)
-        if fuse and self.base.is_pending and self.first is not None and (fused := fuse(self)):
-            return fused
-        curvature = None if self.second is None else times(self.second, self.base.square(self.metric))
-        jacobian, laplacian = self.base.derivatives
-        if self.first is not None:
-            jacobian, laplacian = jacobian.scale(self.first), times(self.first, laplacian)
-        laplacian = add(laplacian, curvature)
-        if (keep := self.keep) is not None:
-            jacobian, laplacian = jacobian.where(keep), linear(lambda lap: masked(lap, keep), laplacian)
-        return jacobian, laplacian
-
-
-def chain_of(jet: JetArray, metric: Metric) -> Chain:
-    return jet.recipe if isinstance(jet.recipe, Chain) and jet.is_pending else Chain(jet, metric)
-
-
-def shared_chains(jets: Sequence[JetArray], metric: Metric) -> list[Chain] | None:
-    """Each jet as a function of one base, if they have one."""
-    chains = [chain_of(jet, metric) for jet in jets]
-    return chains if all(chain.base is chains[0].base for chain in chains) else None
-
-
-def _kept_by_any(chains: Sequence[Chain]) -> MaybeArray:
-    keeps = [chain.keep for chain in chains]
-    return None if any(keep is None for keep in keeps) else functools.reduce(jnp.logical_or, keeps)
-
-
-def extend(chains: Sequence[Chain], value: jax.Array, first: MaybeArray, second: MaybeArray) -> JetArray:
-    return JetArray(value, Chain(chains[0].base, chains[0].metric, first, second, _kept_by_any(chains)))
-
-
-def compose(jet: JetArray, metric: Metric, value: jax.Array, first: jax.Array, second: MaybeArray) -> JetArray:
-    """g(jet), from g, g' and g'' at its value."""
-    chain = chain_of(jet, metric)
-    if chain.first is None:
-        return extend([chain], value, first, second)
-    curvature = add(times(first, chain.second), times(second, chain.first, chain.first))
-    return extend([chain], value, first * chain.first, curvature)
-
-
-def _like(x: MaybeArray, value: jax.Array) -> jax.Array:
-    return jnp.zeros_like(value) if x is None else jnp.broadcast_to(x, value.shape)
-
-
-def differentiate(
-    fn: Callable[..., jax.Array], jets: Sequence[JetArray], chains: Sequence[Chain], curved: bool
-) -> tuple[jax.Array, MaybeArray]:
-    """The first and second derivative of the elementwise `fn` by the base that `chains` share."""
-    values = [jet.value for jet in jets]
-    firsts = [_like(chain.slope(), x) for chain, x in zip(chains, values)]
-    seconds = [_like(chain.second, x) for chain, x in zip(chains, values)]
-
-    def tangent(x: list[jax.Array], t: list[jax.Array]) -> jax.Array:
-        return jax.jvp(fn, x, t)[1]
-
-    bent = any(chain.second is not None for chain in chains)
-    if curved and bent:
-        return jax.jvp(tangent, (values, firsts), (firsts, seconds))
-    if curved:
-        return jax.jvp(lambda x: tangent(x, firsts), (values,), (firsts,))
-    return tangent(values, firsts), tangent(values, seconds) if bent else None
+from flaxlap.rules.chain import Chain, chain_of, compose, differentiate, extend, filled, shared_chains
 
 
 def _combine(
@@ -126,7 +42,7 @@ def elementwise(call: Call) -> Any:
     curved = call.primitive.name in families.CURVED
     if any(jet.dtype != value.dtype for jet in jets):  # abs of a complex number, for one
         return NotImplemented
-    if chains := shared_chains(jets, call.context.metric):
+    if chains := shared_chains(jets, call.context):
         return extend(chains, value, *differentiate(call.of_jets, jets, chains, curved))
     values = [jet.value for jet in jets]
     partials = [_partial(call.of_jets, i) for i in range(len(jets))]
@@ -136,7 +52,7 @@ def elementwise(call: Call) -> Any:
 
 
 def _scaled(jet: JetArray, call: Call, factor: Any) -> JetArray:
-    return compose(jet, call.context.metric, call.primal(), jnp.asarray(factor, jet.dtype), None)
+    return compose(jet, call.context, call.primal(), jnp.asarray(factor, jet.dtype), None)
 
 
 @rule_for("neg")
@@ -151,7 +67,7 @@ def addition(call: Call) -> Any:
     if not is_jet(a) and subtracts:
         return _scaled(b, call, -1)
     sign = jnp.asarray(-1 if subtracts else 1, value.dtype)
-    match shared_chains(call.jets, call.context.metric):
+    match shared_chains(call.jets, call.context):
         case [x]:
             return JetArray(value, x)
         case [x, y]:
@@ -167,7 +83,7 @@ def product(call: Call) -> Any:
         return NotImplemented
     if not (is_jet(a) and is_jet(b)):
         return _scaled(a, call, b) if is_jet(a) else _scaled(b, call, a)
-    if chains := shared_chains([a, b], call.context.metric):
+    if chains := shared_chains([a, b], call.context):
         x, y = chains
         second = add(times(b.value, x.second), times(a.value, y.second), 2 * x.slope() * y.slope())
         return extend(chains, value, b.value * x.slope() + a.value * y.slope(), second)
@@ -179,9 +95,9 @@ def quotient(call: Call) -> Any:
     a, b = call.args
     if not is_jet(b):
         # Dividing the slope, as JAX does, spares an overflow of 1 / b.
-        x = chain_of(a, call.context.metric)
+        x = chain_of(a, call.context)
         return extend([x], call.primal(), x.slope() / b, linear(lambda second: second / b, x.second))
-    if not is_jet(a) or shared_chains([a, b], call.context.metric):
+    if not is_jet(a) or shared_chains([a, b], call.context):
         return NotImplemented
     value, inverse = call.primal(), 1 / b.value
     bends = {(0, 1): -2 * inverse * inverse, (1, 1): 2 * value * inverse * inverse}
@@ -196,9 +112,9 @@ def selection(call: Call) -> Any:
 
     def select(options: Sequence[MaybeArray], like: jax.Array = value) -> MaybeArray:
         present = any(option is not None for option in options)
-        return lax.select_n(which, *(_like(option, like) for option in options)) if present else None
+        return lax.select_n(which, *(filled(option, like) for option in options)) if present else None
 
-    if chains := shared_chains(call.jets, call.context.metric):
+    if chains := shared_chains(call.jets, call.context):
         rest = iter(chains)
         own = [next(rest) if is_jet(case) else None for case in cases]
         keep = None
@@ -206,7 +122,7 @@ def selection(call: Call) -> Any:
             true = jnp.ones(value.shape, bool)
             keep = select([x and (true if x.keep is None else x.keep) for x in own], true)
         first, second = select([x and x.slope() for x in own]), select([x and x.second for x in own])
-        return JetArray(value, Chain(chains[0].base, chains[0].metric, first, second, keep))
+        return JetArray(value, Chain(chains[0].base, chains[0].context, first, second, keep))
 
     jacobian = Jacobian(value.shape)
     for number, case in enumerate(cases):

@@ -1,0 +1,55 @@
+"""The jet of a matrix product, with the elementwise function that follows it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap.kernels import elementwise
+from flaxlap.kernels.op import Op
+from flaxlap.kernels.weights import HIGHEST
+
+_product = functools.partial(jnp.dot, precision=HIGHEST)
+
+
+def _compose(
+    activate: Callable[..., tuple[jax.Array, ...]],
+    jacobian: jax.Array,  # [K, R, F]
+    kernel: jax.Array,  # [F, O]
+    laplacian: jax.Array | None = None,  # [R, F]
+    side_jacobian: jax.Array | None = None,  # [K, R, E]: more input features, not copied next to the F
+    side_kernel: jax.Array | None = None,  # [E, O]
+    jacobian_offset: jax.Array | None = None,  # [K, R or 1, O], added to the product
+    laplacian_offset: jax.Array | None = None,  # [R, O], added to the product
+    **activation: Any,  # the other operands of the elementwise op; none for a bare product
+) -> tuple[jax.Array, ...]:
+    out = _product(jacobian, kernel)
+    if side_jacobian is not None and side_kernel is not None:
+        out += _product(side_jacobian, side_kernel)
+    if jacobian_offset is not None:
+        out += jacobian_offset
+    total = laplacian_offset
+    if laplacian is not None:
+        total = _product(laplacian, kernel) if total is None else total + _product(laplacian, kernel)
+    if activation:
+        return activate(jacobian=out, laplacian=total, **activation)
+    return out, jnp.zeros_like(out[0]) if total is None else total
+
+
+def _with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
+    return _compose(functools.partial(elementwise.elementwise, kernels), **operands)
+
+
+dense = Op(
+    "dense",
+    (
+        *("jacobian", "kernel", "laplacian", "side_jacobian", "side_kernel"),
+        *("jacobian_offset", "laplacian_offset", "first", "second", "keep", "diagonal", "gram"),
+    ),
+    functools.partial(_compose, elementwise.reference),
+    # A single output column leaves all but one vector lane idle.
+    accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
+    composition=_with_elementwise_kernel,
+)

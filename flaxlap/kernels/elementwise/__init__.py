@@ -1,0 +1,34 @@
+"""The jet of an elementwise function g: one pass scales J and sums its squares."""
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap.kernels.op import Op
+from flaxlap.kernels.weights import lowered
+
+
+def reference(
+    jacobian: jax.Array,  # [K, R, F]
+    first: jax.Array,  # [R, F], g'
+    second: jax.Array | None = None,  # [R, F], g''
+    laplacian: jax.Array | None = None,  # [R, F]
+    keep: jax.Array | None = None,  # [R, F], bool: the results are zero where it is false
+    diagonal: jax.Array | None = None,  # [R or 1, K]
+    gram: jax.Array | None = None,  # [R or 1, K, K], symmetric
+) -> tuple[jax.Array, jax.Array]:
+    """Returns g' J and g' L + g'' <J, W J>."""
+    total = jnp.zeros_like(first) if laplacian is None else first * laplacian
+    if second is not None:
+        total += second * jnp.sum(jacobian * lowered(jacobian, diagonal, gram), 0)
+    scaled = first[None] * jacobian
+    if keep is None:
+        return scaled, total
+    return jnp.where(keep[None], scaled, 0), jnp.where(keep, total, 0)
+
+
+elementwise = Op(
+    "elementwise",
+    ("jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram"),
+    reference,
+    accepts={"cpu": lambda shapes: True},
+)

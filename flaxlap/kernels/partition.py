@@ -1,0 +1,66 @@
+"""Splits a kernel call over the devices that hold its batch.
+
+XLA would gather the operands of a plain custom call, and marking the target as batch-partitionable
+would slice shared operands such as weights.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def over_batch(
+    call: Callable[..., Any], batch_rank: int, operands: Sequence[Any], results: Sequence[Any]
+) -> Callable[..., Any]:
+    """`call`, run on each device's part of the first `batch_rank` axes."""
+    batch = results[0].shape[:batch_rank]
+
+    def is_batch(aval: Any, axis: int) -> bool:
+        return axis < batch_rank and aval.shape[axis] == batch[axis]
+
+    def shardings(mesh: Any, shapes: Sequence[Any], avals: Sequence[Any]) -> tuple[NamedSharding, ...]:
+        spec: list[Any] = [None] * batch_rank
+        used: set[Any] = set()
+        for shape in shapes:
+            for axis, part in enumerate(tuple(getattr(shape.sharding, "spec", ()))[:batch_rank]):
+                names = set(part if isinstance(part, tuple) else [part]) - {None}
+                if names and spec[axis] is None and is_batch(shape, axis) and not names & used:
+                    if batch[axis] % _count(mesh, names) == 0:
+                        spec[axis] = part
+                        used |= names
+        specs = [[part if is_batch(aval, axis) else None for axis, part in enumerate(spec)] for aval in avals]
+        return tuple(NamedSharding(mesh, PartitionSpec(*parts)) for parts in specs)
+
+    def local(*args: Any) -> tuple[Any, ...]:
+        return tuple(call(*args))
+
+    def partition(mesh: Any, args: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        return mesh, local, shardings(mesh, args, results), shardings(mesh, args, operands)
+
+    factors = [
+        [f"batch{axis}" if is_batch(aval, axis) else f"own{i}_{axis}" for axis in range(aval.ndim)]
+        for i, aval in enumerate([*operands, *results])
+    ]
+    words = [" ".join(names) for names in factors]
+    # custom_partitioning reads the signature, so the operands cannot be variadic there.
+    sharded = custom_partitioning(lambda args: local(*args))
+    sharded.def_partition(
+        partition=lambda mesh, args, out: _unpacked(*partition(mesh, args[0], out)),
+        infer_sharding_from_operands=lambda mesh, args, _: shardings(mesh, args[0], results),
+        sharding_rule=", ".join(words[: len(operands)]) + " -> " + ", ".join(words[len(operands) :]),
+        need_replication_factors=tuple(name for names in factors for name in names if name.startswith("own")),
+    )
+    return lambda *args: sharded(args)
+
+
+def _count(mesh: Any, names: set[Any]) -> int:
+    count = 1
+    for name in names:
+        count *= mesh.shape[name]
+    return count
+
+
+def _unpacked(mesh: Any, local: Callable[..., Any], results: Any, operands: Any) -> tuple[Any, ...]:
+    return mesh, lambda args: local(*args), results, (operands,)

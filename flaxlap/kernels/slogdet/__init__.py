@@ -1,0 +1,35 @@
+"""The jet of the log-determinant of G matrices, for a diagonal metric."""
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap.kernels.op import Op
+from flaxlap.kernels.weights import HIGHEST
+
+
+def reference(
+    matrix: jax.Array,  # [G, N, N]
+    jacobian: jax.Array,  # [K, G, N, N]
+    laplacian: jax.Array | None = None,  # [G, N, N]
+    diagonal: jax.Array | None = None,  # [K]
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Returns the sign [G], log |det| [G], and the Jacobian [K, G] and Laplacian [G] of log det.
+
+    With M_k = A^-1 J_k: J'_k = tr M_k and L' = tr(A^-1 L) - sum_k w_k tr(M_k M_k).
+    """
+    sign, logarithm = jnp.linalg.slogdet(matrix)
+    inverse = jnp.linalg.inv(matrix)
+    moved = jnp.einsum("gij,kgjl->kgil", inverse, jacobian, precision=HIGHEST)
+    squares = jnp.sum(moved * moved.mT, (-2, -1))
+    total = -jnp.sum(squares if diagonal is None else squares * diagonal[:, None], 0)
+    if laplacian is not None:
+        total += jnp.sum(inverse.mT * laplacian, (-2, -1))
+    return sign, logarithm, jnp.trace(moved, axis1=-2, axis2=-1), total
+
+
+slogdet = Op(
+    "slogdet",
+    ("matrix", "jacobian", "laplacian", "diagonal"),
+    reference,
+    accepts={"cpu": lambda shapes: True},
+)

@@ -1,0 +1,39 @@
+"""Lays jets out as the kernels' operands: slots, then rows, then features."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap.core import support
+from flaxlap.core.jet import MaybeArray
+from flaxlap.core.metric import Metric
+from flaxlap.core.support import Index, Shape
+from flaxlap.core.term import expand
+
+
+def as_rows(x: MaybeArray, shape: Shape) -> MaybeArray:
+    """An array that broadcasts to `shape`, as [rows, features]."""
+    return None if x is None else jnp.broadcast_to(x, shape).reshape(math.prod(shape[:-1]), shape[-1])
+
+
+def slots_by_rows(data: jax.Array, shape: Shape) -> jax.Array:
+    return expand(data, shape).reshape(len(data), math.prod(shape[:-1]), shape[-1])
+
+
+def is_shared_by_rows(data: jax.Array) -> bool:
+    return math.prod(data.shape[1:-1]) == 1
+
+
+def weights(metric: Metric, index: Index, shape: Shape, dtype: jnp.dtype) -> dict[str, jax.Array] | None:
+    """The metric's operand for an index that is constant along the last axis. None if it has none."""
+    if not support.is_uniform(index):
+        index = expand(index, shape, range(len(shape) - 1))
+    match metric.slot_weights(index.reshape(len(index), -1), dtype):
+        case "identity", _:
+            return {}
+        case "diagonal", jax.Array() as entries:
+            return {"diagonal": entries.T}
+        case "full", jax.Array() as entries:
+            return {"gram": jnp.moveaxis(entries, -1, 0)}
+    return None
