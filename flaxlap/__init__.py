@@ -1,0 +1,21 @@
+"""Exact forward Laplacians, and any weighted tr(W H), of Flax NNX models and JAX functions."""
+
+from flaxlap import jets
+from flaxlap._custom_rules import custom_laplacian, register_primitive_rule
+from flaxlap._transform import Jet, forward_laplacian
+from flaxlap._weights import LowRank
+from flaxlap.core.errors import EfficiencyWarning, Error
+from flaxlap.layers.interceptor import intercept, register_layer_rule
+
+__all__ = [
+    "EfficiencyWarning",
+    "Error",
+    "Jet",
+    "LowRank",
+    "custom_laplacian",
+    "forward_laplacian",
+    "intercept",
+    "jets",
+    "register_layer_rule",
+    "register_primitive_rule",
+]

@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from flax import nnx
 from jax._src import core as _core
+from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _pe
+from jax._src.state import discharge as _discharge
 from jax.extend import core as jex
 from jax.extend import source_info_util
 from jax.interpreters import batching, mlir
@@ -147,3 +150,45 @@ def partitioning(ctx: mlir.LoweringRuleContext) -> str:
 
 def lowering_platform(ctx: mlir.LoweringRuleContext) -> str:
     return (ctx.platforms or ctx.module_context.platforms)[0]
+
+
+def manual_axes(shard_map_params: dict[str, Any]) -> frozenset[Any]:
+    return frozenset(shard_map_params.get("newly_manual_axes", shard_map_params.get("manual_axes", ())))
+
+
+def batch_jaxpr(jaxpr: Jaxpr, axis: Any, dims: Sequence[int | None]) -> tuple[Jaxpr, list[int | None]]:
+    batched, out_dims = _batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
+    return batched, list(out_dims)
+
+
+def call_effects(jaxpr: Jaxpr) -> Any:
+    """The effects of an equation that calls `jaxpr`."""
+    return _core.positional_effects(jaxpr) if hasattr(_core, "positional_effects") else jaxpr.effects
+
+
+def with_plain_variables(root: Any) -> Any:
+    """`root`, or a copy of it in which hijax and ref variables hold ordinary arrays."""
+    variables = [node for _, node in nnx.iter_graph(root, graph=True) if isinstance(node, nnx.Variable)]
+    special = any(variable.hijax or variable.ref for variable in variables)
+    return nnx.vars_as(root, hijax=False, ref=False, allow_duplicates=True) if special else root
+
+
+def is_mutable(aval: Any) -> bool:
+    """Whether a jaxpr variable is a reference or a hijax box, and not a value."""
+    return isinstance(aval, jax.ref.AbstractRef) or getattr(aval, "is_high", False)
+
+
+def without_local_references(jaxpr: Jaxpr) -> Jaxpr:
+    """Rewrites the references that `jaxpr` makes for itself into values."""
+
+    def makes_references(inner: Jaxpr) -> bool:
+        return any(
+            eqn.primitive.name in ("new_ref", "empty_ref", "run_state") or any(map(makes_references, sub_jaxprs(eqn)))
+            for eqn in inner.jaxpr.eqns
+        )
+
+    if not makes_references(jaxpr):
+        return jaxpr
+    hoisted, consts = hoist_constants(jaxpr)
+    pure = _discharge.discharge_state(hoisted, should_discharge=False)
+    return jax.make_jaxpr(lambda *args: as_function(pure)(*consts, *args))(*jaxpr.in_avals)

@@ -16,6 +16,8 @@ class Observer(Protocol):
 
     def saw(self, call: Any, rule: str, results: list[Any]) -> None: ...
 
+    def credit(self, call: Any, name: str) -> None: ...
+
 
 class Constants:
     """Remembers which traced arrays follow from literals alone, so that indices can be read."""

@@ -17,7 +17,7 @@ def is_differentiable(aval: Any) -> bool:
     return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
 
 
-def _wanted_variables(jaxpr: Any, wanted: Sequence[bool]) -> set[Any]:
+def wanted_variables(jaxpr: Any, wanted: Sequence[bool]) -> set[Any]:
     """The variables whose derivatives reach a wanted output."""
     needed = {var for var, want in zip(jaxpr.outvars, wanted) if want and not isinstance(var, Literal)}
     for eqn in reversed(jaxpr.eqns):
@@ -57,7 +57,7 @@ def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool
     """The outputs of `jaxpr`: jets for the wanted ones that vary, and arrays or jets for the rest."""
     closed = _compat.closed(jaxpr)
     body = closed.jaxpr
-    needed = _wanted_variables(body, [True] * len(body.outvars) if wanted is None else wanted)
+    needed = wanted_variables(body, [True] * len(body.outvars) if wanted is None else wanted)
     env = dict(zip([*body.constvars, *body.invars], [*closed.consts, *args], strict=True))
     last_use = {var: i for i, eqn in enumerate(body.eqns) for var in eqn.invars if not isinstance(var, Literal)}
     last_use |= {var: len(body.eqns) for var in body.outvars if not isinstance(var, Literal)}
@@ -83,14 +83,19 @@ def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool
     return outputs
 
 
-def apply(fn: Callable[..., Any], context: Context, *args: Any) -> Any:
-    """Evaluates a JAX function on pytrees of jets and arrays."""
+def trace(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[_compat.Jaxpr, Any]:
+    """`fn` as a jaxpr of the jets among the leaves of `args`, and the tree of its result."""
     leaves, tree = jax.tree.flatten(args)
-    jets = [leaf for leaf in leaves if is_jet(leaf)]
 
     def of_jets(*values: jax.Array) -> Any:
         rest = iter(values)
         return fn(*jax.tree.unflatten(tree, [next(rest) if is_jet(leaf) else leaf for leaf in leaves]))
 
-    jaxpr, shapes = jax.make_jaxpr(of_jets, return_shape=True)(*(jet.value for jet in jets))
-    return jax.tree.unflatten(jax.tree.structure(shapes), run(jaxpr, jets, context))
+    jaxpr, shapes = jax.make_jaxpr(of_jets, return_shape=True)(*(x.value for x in leaves if is_jet(x)))
+    return jaxpr, jax.tree.structure(shapes)
+
+
+def apply(fn: Callable[..., Any], context: Context, *args: Any) -> Any:
+    """Evaluates a JAX function on pytrees of jets and arrays."""
+    jaxpr, tree = trace(fn, args)
+    return jax.tree.unflatten(tree, run(jaxpr, [*filter(is_jet, jax.tree.leaves(args))], context))

@@ -209,3 +209,8 @@ def _search(index: Index, position: jax.Array, wanted: jax.Array) -> tuple[jax.A
         probe = jnp.minimum(low + (1 << bit), width - 1)
         low = jnp.where(_rows(ordered, (probe, position)) <= wanted, probe, low)
     return _rows(jnp.asarray(order, jnp.int32), (low, position)), _rows(ordered, (low, position)) == wanted
+
+
+for _kind in (Diagonal, Dense, Factored, Sparse):
+    _arrays = [field.name for field in dataclasses.fields(_kind) if field.name != "size"]
+    jax.tree_util.register_dataclass(_kind, data_fields=_arrays, meta_fields=["size"])

@@ -89,3 +89,10 @@ def rules(primitive: Primitive) -> list[Rule]:
     own = [_by_identity[primitive]] if primitive in _by_identity else []
     stock = _by_name.get(primitive.name, []) if _compat.is_jax_primitive(primitive) else []
     return own + stock + _by_name[FALLBACK]
+
+
+def credit(call: Call, name: str, results: Any) -> Any:
+    """Tells the observer which of several ways a rule took."""
+    if call.context.observer:
+        call.context.observer.credit(call, name)
+    return results

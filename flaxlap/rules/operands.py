@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from flaxlap.core import support
 from flaxlap.core.jet import MaybeArray
-from flaxlap.core.metric import Metric
+from flaxlap.core.metric import Diagonal, Metric
 from flaxlap.core.support import Index, Shape
 from flaxlap.core.term import expand
 
@@ -37,3 +37,11 @@ def weights(metric: Metric, index: Index, shape: Shape, dtype: jnp.dtype) -> dic
         case "full", jax.Array() as entries:
             return {"gram": jnp.moveaxis(entries, -1, 0)}
     return None
+
+
+def diagonal_weights(metric: Metric, index: Index, dtype: jnp.dtype) -> dict[str, jax.Array] | None:
+    """The operand of a kernel that takes one diagonal metric for all rows. None for any other metric."""
+    if not isinstance(metric, Diagonal):
+        return None
+    entries = metric.slot_weights(index.ravel(), dtype)[1]
+    return {} if entries is None else {"diagonal": entries}

@@ -1,0 +1,106 @@
+"""Rules for users' own primitives and functions, and a check of them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+
+from flaxlap.core import errors, registry
+from flaxlap.core.registry import Call
+from flaxlap.rules import marker, staging
+
+_R = TypeVar("_R", bound=Callable[..., Any])
+
+
+def register_primitive_rule(primitive: Primitive) -> Callable[[_R], _R]:
+    """Gives a JAX primitive a rule, in place of any that it had.
+
+    The rule is called as `rule(*args, **params)`, with a jet for each operand that depends on the input,
+    and builds the result with `flaxlap.jets`. If it returns `NotImplemented`, the built-in rules apply.
+
+    Example:
+        >>> import flaxlap, jax.extend, jax.numpy as jnp
+        >>> cube_p = jax.extend.core.Primitive("cube")
+        >>> _ = cube_p.def_impl(lambda x: x**3), cube_p.def_abstract_eval(lambda x: x)
+        >>> @flaxlap.register_primitive_rule(cube_p)
+        ... def _rule(x):
+        ...     return flaxlap.jets.elementwise(x, cube_p.bind(x.value), 3 * x.value**2, 6 * x.value)
+        >>> print(flaxlap.forward_laplacian(cube_p.bind)(2.0).laplacian)
+        12.0
+    """
+    if not isinstance(primitive, Primitive):
+        raise errors.ArgumentTypeError(
+            f"`register_primitive_rule` got {primitive!r} at {errors.source_line()}, which is not a JAX primitive. "
+            "Write `@flaxlap.register_primitive_rule(my_p)`; for a function, use `custom_laplacian`."
+        )
+
+    def register(rule: _R) -> _R:
+        def user_rule(call: Call) -> Any:
+            count = len(call.equation.outvars)
+
+            def flat_rule(varying: Sequence[bool], args: Sequence[Any]) -> list[Any]:
+                out = rule(*marker.with_jets(varying, args), **call.params)
+                listed = list(out) if isinstance(out, (tuple, list)) else out if out is NotImplemented else [out]
+                return marker.flat_results(listed, jax.tree.structure([0] * count), f"`{primitive.name}`")
+
+            results = staging.run_rule(flat_rule, call, f"`{primitive.name}`")
+            return results if results is NotImplemented or primitive.multiple_results else results[0]
+
+        registry.set_rule(primitive, user_rule)
+        return rule
+
+    return register
+
+
+class custom_laplacian:
+    """Wraps a function so that it can be given a rule, in the manner of `jax.custom_jvp`.
+
+    The rule is called with the function's arguments, with a jet for each array that depends on the
+    input, and builds the result with `flaxlap.jets`. If it returns `NotImplemented`, or there is none,
+    the primitive rules apply. Everywhere else, `jax.grad` included, the function is unchanged.
+
+    Example:
+        >>> import flaxlap, jax.numpy as jnp
+        >>> g = flaxlap.custom_laplacian(jnp.exp)
+        >>> @g.defrule
+        ... def _rule(x):
+        ...     y = jnp.exp(x.value)
+        ...     return flaxlap.jets.elementwise(x, y, y, y)
+        >>> print(flaxlap.forward_laplacian(g)(0.0).laplacian)
+        1.0
+    """
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        if not callable(fn):
+            raise errors.ArgumentTypeError(
+                f"`custom_laplacian` got a {type(fn).__name__} at {errors.source_line()}. Pass a function."
+            )
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+        self._rule: Callable[..., Any] | None = None
+
+    def defrule(self, rule: _R) -> _R:
+        """Sets the rule. Usable as a decorator."""
+        self._rule = rule
+        return rule
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arrays, rebuild = marker.split_arrays((args, kwargs))
+        rule, name = self._rule, getattr(self._fn, "__name__", "function")
+        if rule is None or not arrays:
+            return self._fn(*args, **kwargs)
+
+        def call(fn: Callable[..., Any], xs: Sequence[Any]) -> Any:
+            own_args, own_kwargs = rebuild(xs)
+            return fn(*own_args, **own_kwargs)
+
+        jaxpr, shapes = jax.make_jaxpr(lambda *xs: call(self._fn, xs), return_shape=True)(*arrays)
+        tree = jax.tree.structure(shapes)
+
+        def flat_rule(varying: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
+            return marker.flat_results(call(rule, marker.with_jets(varying, xs)), tree, name)
+
+        return jax.tree.unflatten(tree, marker.bind(jaxpr, arrays, marker.Mark(name, "", flat_rule)))

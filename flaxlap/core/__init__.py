@@ -1,0 +1,1 @@
+"""Jets, their structured Jacobians, the metric, and the jaxpr interpreter."""

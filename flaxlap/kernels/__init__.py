@@ -1,0 +1,1 @@
+"""The fused operations: one folder each, with an XLA reference beside the native sources."""

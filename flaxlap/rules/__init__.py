@@ -1,0 +1,9 @@
+"""The primitive rules. Importing this package registers them; where several apply, the later one leads."""
+
+import importlib
+
+for _family in (
+    *("generic", "pointwise", "shapes", "reductions", "indexing", "products", "dense"),
+    *("control_flow", "custom_derivatives", "linalg", "pass_through"),
+):
+    importlib.import_module(f"{__name__}.{_family}")

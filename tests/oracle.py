@@ -1,0 +1,48 @@
+"""Nested autodiff in float64: what every rule and kernel is tested against."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+import flaxlap
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+def nested_autodiff(fn, x, matrix=None, reverse=False):
+    flat, unravel = ravel_pytree(x)
+    first = jax.jacrev if reverse else jax.jacfwd
+    hessian = jax.jacfwd(first(lambda v: fn(unravel(v))))(flat)
+    matrix = np.eye(flat.size) if matrix is None else matrix
+    laplacian = jax.tree.map(lambda h: jnp.einsum("...ab,ab->...", h, matrix.astype(h.dtype)), hessian)
+    return flaxlap.Jet(fn(x), first(fn)(x), laplacian)
+
+
+def assert_close(actual, expected, rtol=1e-9):
+    """Equal trees, shapes and dtypes; errors are relative to each leaf's largest entry, or to 1."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, a), b in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected)):
+        a, b, name = np.asarray(a), np.asarray(b), jax.tree_util.keystr(path)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), name
+        assert np.isfinite(b).all(), f"the oracle's {name} is not finite"
+        np.testing.assert_allclose(a, b, rtol=0, atol=rtol * np.abs(b).max(initial=1), err_msg=name)
+
+
+def assert_matches_oracle(fn, x, *, weights=None, matrix=None, reverse=False, rtol=1e-9, **options):
+    """`matrix` is `weights` as a dense array; a square array serves as both."""
+    matrix = weights if matrix is None else matrix
+    ours = flaxlap.forward_laplacian(fn, weights=weights, **options)
+    actual, expected = jax.jit(lambda x: (ours(x), nested_autodiff(fn, x, matrix, reverse)))(x)
+    assert_close(actual, expected, rtol)
+
+
+def size_of(x):
+    return sum(np.size(leaf) for leaf in jax.tree.leaves(x))
+
+
+def indefinite(x, seed=0):
+    """A full, unsymmetric W for the input `x`."""
+    return normal(seed, size_of(x), size_of(x))
