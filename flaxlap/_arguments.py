@@ -28,7 +28,9 @@ def check_options(fn: Any, argnums: Any, kernels: Any) -> None:
             f"`argnums` is {argnums!r} at {where}. Give the position of an argument, or a tuple of positions."
         )
     if not isinstance(kernels, str) or kernels not in KERNEL_CHOICES:
-        raise errors.ArgumentValueError(f"`kernels` is {kernels!r} at {where}. Choose one of {KERNEL_CHOICES}.")
+        raise errors.ArgumentValueError(
+            f"`kernels` is {kernels!r} at {where}. Choose one of {KERNEL_CHOICES}."
+        )
 
 
 def _holds_module(tree: Any) -> bool:
@@ -55,12 +57,20 @@ def positions(argnums: int | Sequence[int], args: Sequence[Any]) -> list[int]:
         )
     chosen = [n % len(args) for n in numbers]
     if len(set(chosen)) < len(chosen):
-        raise errors.ArgumentValueError(f"`argnums` {argnums} names an argument twice at {where}. Name each once.")
+        raise errors.ArgumentValueError(
+            f"`argnums` {argnums} names an argument twice at {where}. Name each once."
+        )
     for position in chosen:
         if _holds_module(args[position]):
-            floats = [i for i, x in enumerate(args) if not _holds_module(x) and any(map(_is_real, jax.tree.leaves(x)))]
+            floats = [
+                i
+                for i, x in enumerate(args)
+                if not _holds_module(x) and any(map(_is_real, jax.tree.leaves(x)))
+            ]
             remedy = f"You probably want `argnums={floats[0]}`." if floats else "Select the model's input."
-            raise errors.ArgumentTypeError(f"`argnums` selects an NNX module, argument {position}, at {where}. {remedy}")
+            raise errors.ArgumentTypeError(
+                f"`argnums` selects an NNX module, argument {position}, at {where}. {remedy}"
+            )
         for leaf in jax.tree.leaves(args[position]):
             if not _is_real(leaf):
                 kind = type(leaf).__name__ if _dtype(leaf) is None else _dtype(leaf)
@@ -71,7 +81,9 @@ def positions(argnums: int | Sequence[int], args: Sequence[Any]) -> list[int]:
                     f"Differentiated inputs must be real floats, but argument {position} holds {kind} at {where}. {remedy}"
                 )
     if not jax.tree.leaves([args[position] for position in chosen]):
-        raise errors.ArgumentValueError(f"The differentiated argument holds no array at {where}. Check `argnums`.")
+        raise errors.ArgumentValueError(
+            f"The differentiated argument holds no array at {where}. Check `argnums`."
+        )
     return chosen
 
 
@@ -81,7 +93,11 @@ def call_on_copies(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     callee = fn if isinstance(fn, nnx.Module) else owner
     everything = [callee, *args, *kwargs.values()]
     # Only what holds an NNX object is rebuilt; all else reaches `fn` as it was passed.
-    holders = {i: x for i, x in enumerate(everything) if any(map(interceptor.is_graph_node, jax.tree.leaves(x, interceptor.is_graph_node)))}
+    holders = {
+        i: x
+        for i, x in enumerate(everything)
+        if any(map(interceptor.is_graph_node, jax.tree.leaves(x, interceptor.is_graph_node)))
+    }
     nodes, rest, attach = interceptor.detach_nodes(holders)
     copies = nnx.clone(_compat.with_plain_variables(nodes), graph=True)
     for copy in copies:

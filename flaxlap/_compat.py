@@ -183,7 +183,8 @@ def without_local_references(jaxpr: Jaxpr) -> Jaxpr:
 
     def makes_references(inner: Jaxpr) -> bool:
         return any(
-            eqn.primitive.name in ("new_ref", "empty_ref", "run_state") or any(map(makes_references, sub_jaxprs(eqn)))
+            eqn.primitive.name in ("new_ref", "empty_ref", "run_state")
+            or any(map(makes_references, sub_jaxprs(eqn)))
             for eqn in inner.jaxpr.eqns
         )
 

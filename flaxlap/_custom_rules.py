@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from flaxlap.core import errors, registry
@@ -43,7 +42,9 @@ def register_primitive_rule(primitive: Primitive) -> Callable[[_R], _R]:
 
             def flat_rule(varying: Sequence[bool], args: Sequence[Any]) -> list[Any]:
                 out = rule(*marker.with_jets(varying, args), **call.params)
-                listed = list(out) if isinstance(out, (tuple, list)) else out if out is NotImplemented else [out]
+                listed = (
+                    list(out) if isinstance(out, (tuple, list)) else out if out is NotImplemented else [out]
+                )
                 return marker.flat_results(listed, jax.tree.structure([0] * count), f"`{primitive.name}`")
 
             results = staging.run_rule(flat_rule, call, f"`{primitive.name}`")

@@ -61,11 +61,15 @@ def _finish(y: Any, inputs: Sequence[jax.Array], factor: jax.Array | None) -> tu
     """One output's Jacobian by each input leaf, and its Laplacian."""
     shape, dtype = y.shape, y.dtype
     if not interpreter.is_differentiable(y):
-        return [np.zeros(shape + x.shape, jax.dtypes.float0) for x in inputs], np.zeros(shape, jax.dtypes.float0)
+        return [np.zeros(shape + x.shape, jax.dtypes.float0) for x in inputs], np.zeros(
+            shape, jax.dtypes.float0
+        )
     jacobian, laplacian = derivatives_of(y)
     edges = [0, *itertools.accumulate(x.size for x in inputs)]
     dense = jacobian.dense(edges[-1], dtype)
-    blocks = [jnp.moveaxis(dense[a:b], 0, -1).reshape(shape + x.shape) for x, a, b in zip(inputs, edges, edges[1:])]
+    blocks = [
+        jnp.moveaxis(dense[a:b], 0, -1).reshape(shape + x.shape) for x, a, b in zip(inputs, edges, edges[1:])
+    ]
     if laplacian is None:
         return blocks, jnp.zeros_like(value_of(y))
     return blocks, laplacian if factor is None else laplacian * factor.astype(dtype)
@@ -113,7 +117,9 @@ def evaluate(
 
     values, laplacians = [*map(value_of, results)], [laplacian for _, laplacian in finished]
     if kernels == "native":
-        laplacians = [require_library(kernels, x=lap)[0] if isinstance(lap, jax.Array) else lap for lap in laplacians]
+        laplacians = [
+            require_library(kernels, x=lap)[0] if isinstance(lap, jax.Array) else lap for lap in laplacians
+        ]
     jacobians = [jax.tree.unflatten(input_tree, blocks) for blocks, _ in finished]
     jet = Jet(*(jax.tree.unflatten(found["value"], part) for part in (values, jacobians, laplacians)))
     return (jet, found["aux"]([*map(value_of, outputs[count:])])) if has_aux else jet

@@ -63,7 +63,9 @@ def _sparse(matrix: Any, size: int, dtype: Any) -> Metric:
 
 
 def _is_diagonal_of(weight: jax.Array, leaf: jax.Array) -> bool:
-    return not weight.ndim or (weight.ndim == leaf.ndim and all(n in (1, m) for n, m in zip(weight.shape, leaf.shape)))
+    return not weight.ndim or (
+        weight.ndim == leaf.ndim and all(n in (1, m) for n, m in zip(weight.shape, leaf.shape))
+    )
 
 
 def read(weights: Any, x: Any) -> tuple[Metric, jax.Array | None]:
@@ -85,7 +87,9 @@ def read(weights: Any, x: Any) -> tuple[Metric, jax.Array | None]:
 
     if jax.tree.structure(weights) == structure and not jax.tree_util.treedef_is_leaf(structure):
         parts = [_real(part, dtype) for part in jax.tree.leaves(weights)]
-    elif isinstance(weights, dict) or (isinstance(weights, (list, tuple)) and not jax.tree_util.treedef_is_leaf(structure)):
+    elif isinstance(weights, dict) or (
+        isinstance(weights, (list, tuple)) and not jax.tree_util.treedef_is_leaf(structure)
+    ):
         raise _refuse(f"a pytree of shapes {jax.tree.map(jnp.shape, weights)}", x, size)
     else:
         array = _real(weights, dtype)

@@ -30,7 +30,9 @@ class Constants:
     def is_known(self, x: Any) -> bool:
         return not isinstance(x, jax.core.Tracer) or id(x) in self._recipes
 
-    def record(self, primitive: Primitive, args: list[Any], params: dict[str, Any], results: list[Any]) -> None:
+    def record(
+        self, primitive: Primitive, args: list[Any], params: dict[str, Any], results: list[Any]
+    ) -> None:
         if all(map(self.is_known, args)):
             for position, result in enumerate(results):
                 self._recipes.setdefault(id(result), (result, primitive, args, params, position))

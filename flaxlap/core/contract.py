@@ -44,7 +44,9 @@ def contract(
     batch = [label for label in left if label in right and label in out]
     summed = [label for label in left if label not in out]
     if summed:
-        numbers = tuple(tuple([*map(side.index, group)] for side in (left, right)) for group in (summed, batch))
+        numbers = tuple(
+            tuple([*map(side.index, group)] for side in (left, right)) for group in (summed, batch)
+        )
         labels = batch + [x for x in left if x not in right] + [x for x in right if x not in left]
         if a.dtype != b.dtype:
             a, b = a.astype(dtype), b.astype(dtype)

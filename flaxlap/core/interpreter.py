@@ -59,7 +59,9 @@ def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool
     body = closed.jaxpr
     needed = wanted_variables(body, [True] * len(body.outvars) if wanted is None else wanted)
     env = dict(zip([*body.constvars, *body.invars], [*closed.consts, *args], strict=True))
-    last_use = {var: i for i, eqn in enumerate(body.eqns) for var in eqn.invars if not isinstance(var, Literal)}
+    last_use = {
+        var: i for i, eqn in enumerate(body.eqns) for var in eqn.invars if not isinstance(var, Literal)
+    }
     last_use |= {var: len(body.eqns) for var in body.outvars if not isinstance(var, Literal)}
     live = {var for var, x in env.items() if is_jet(x)}
     restarts = []

@@ -102,7 +102,9 @@ class Jacobian:
             before, after = support.plan_reshape(array.shape[1:], self.shape, shape)
             return expand(array, before).reshape(len(array), *after)
 
-        return Jacobian.of(shape, (Term(reshape(t.data), support.shrink(reshape(t.index))) for t in self.terms))
+        return Jacobian.of(
+            shape, (Term(reshape(t.data), support.shrink(reshape(t.index))) for t in self.terms)
+        )
 
     def select(self, axis: int, size: int, pick: Callable[[Any], Any]) -> "Jacobian":
         """Picks `size` positions along `axis`; `pick` does so for data and for an index alike."""
@@ -182,7 +184,9 @@ def concatenate(parts: Sequence[Jacobian], axis: int, dtype: Any) -> Jacobian:
     else:
         nothing = np.full((0,) + (1,) * len(shape), DEAD)
         padded = [covers.get(part, nothing) for part in parts]
-        indices = [support.stack_slots([i, np.full((width - len(i), *nothing.shape[1:]), DEAD)]) for i in padded]
+        indices = [
+            support.stack_slots([i, np.full((width - len(i), *nothing.shape[1:]), DEAD)]) for i in padded
+        ]
         index = np.concatenate(_common(indices, parts, axis), axis + 1)
     zeros = jnp.zeros((len(index),) + (1,) * len(shape), dtype)
     data = [merge(part.terms, own).data if part.terms else zeros for part, own in zip(parts, indices)]

@@ -43,7 +43,9 @@ class Layout:
             return False
         if self.index is None or other.index is None:
             return other.index is None
-        return bool(((support.locate(other.index, self.index) != support.DEAD) | (other.index == support.DEAD)).all())
+        return bool(
+            ((support.locate(other.index, self.index) != support.DEAD) | (other.index == support.DEAD)).all()
+        )
 
     def dense(self, inputs: int) -> "Layout":
         if self.index is None:

@@ -58,7 +58,9 @@ def expand(array: Any, shape: Shape, axes: Iterable[int] | None = None) -> Any:
     target = (len(array), *(shape[a] if a in full else n for a, n in enumerate(array.shape[1:])))
     if target == array.shape:
         return array
-    return np.broadcast_to(array, target) if isinstance(array, np.ndarray) else jnp.broadcast_to(array, target)
+    return (
+        np.broadcast_to(array, target) if isinstance(array, np.ndarray) else jnp.broadcast_to(array, target)
+    )
 
 
 def tidy(data: jax.Array, index: Index) -> list[Term]:
@@ -71,7 +73,9 @@ def tidy(data: jax.Array, index: Index) -> list[Term]:
 
 
 def _take_same_slots(data: jax.Array, slots: np.ndarray) -> jax.Array:
-    follows = np.where(slots[1:] == DEAD, slots[:-1] == DEAD, (slots[1:] == slots[:-1] + 1) & (slots[:-1] != DEAD))
+    follows = np.where(
+        slots[1:] == DEAD, slots[:-1] == DEAD, (slots[1:] == slots[:-1] + 1) & (slots[:-1] != DEAD)
+    )
     runs = np.split(slots, np.flatnonzero(~follows) + 1)
     if len(runs) > _MAX_SLICES:
         taken = data.at[np.maximum(slots, 0)].get(mode="promise_in_bounds", wrap_negative_indices=False)

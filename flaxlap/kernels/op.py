@@ -20,6 +20,8 @@ from flaxlap import _compat
 from flaxlap.core.support import Shape
 from flaxlap.kernels import library, partition
 
+MAX_BATCH_RANK = 4  # kMaxBatchRank in batched.h
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Op:
@@ -85,6 +87,8 @@ class Site:
         dtypes = {aval.dtype for aval in avals} - {np.dtype(bool)}
         if dtypes not in ({np.dtype("float32")}, {np.dtype("float64")}):
             return "dtype " + " and ".join(sorted(map(str, dtypes)))
+        if self.batch_rank > MAX_BATCH_RANK:
+            return f"more than {MAX_BATCH_RANK} nested vmaps"
         shapes = {name: aval.shape[self.batch_rank :] for name, aval in zip(self.names, avals)}
         if not all(aval.size for aval in avals) or not self.op.accepts[platform](shapes):
             return "shape"
@@ -115,7 +119,9 @@ def add_batch_axis(args: Sequence[jax.Array], dims: Sequence[int | None]) -> lis
     return [jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
 
 
-def _batch(axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, site: Site) -> tuple[Any, Any]:
+def _batch(
+    axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, site: Site
+) -> tuple[Any, Any]:
     if all(dim is None for dim in dims):
         out = kernel_p.bind(*args, site=site)
         return out, [None] * len(out)
@@ -150,7 +156,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
 
 
 _compat.register_batching(kernel_p, _batch)
-ad.primitive_jvps[kernel_p] = lambda primals, tangents, *, site: jvp_through(site.reference, primals, tangents)
+ad.primitive_jvps[kernel_p] = lambda primals, tangents, *, site: jvp_through(
+    site.reference, primals, tangents
+)
 mlir.register_lowering(kernel_p, _lower)
 for _platform in library.PLATFORMS:
     # A rule of its own makes JAX lower for this platform separately in a multi-platform export.

@@ -11,7 +11,9 @@ from flaxlap.layers.interceptor import register_layer_rule
 from flaxlap.rules.closed_forms import attention_p
 
 
-def attention_operands(query: jax.Array, key: jax.Array, value: jax.Array, bias: Any, mask: Any) -> list[jax.Array]:
+def attention_operands(
+    query: jax.Array, key: jax.Array, value: jax.Array, bias: Any, mask: Any
+) -> list[jax.Array]:
     """The operands of the closed form: one rank, one dtype of at least 32 bits, and a key for each head."""
     arrays = [query, key, value, 0.0 if bias is None else bias]
     dtype = jnp.float64 if jnp.result_type(query, key, value) == jnp.float64 else jnp.float32
@@ -26,11 +28,17 @@ def _attention_fn(query: jax.Array, key: jax.Array, value: jax.Array, **options:
     dtype = options["dtype"] or jnp.result_type(query, key, value)
     drops = options["dropout_rate"] > 0 and not options["deterministic"]
     mask = options["mask"]
-    if drops or not jnp.issubdtype(dtype, jnp.floating) or jnp.ndim(0 if mask is None else mask) > max(query.ndim, 4):
+    if (
+        drops
+        or not jnp.issubdtype(dtype, jnp.floating)
+        or jnp.ndim(0 if mask is None else mask) > max(query.ndim, 4)
+    ):
         return nnx.dot_product_attention(query, key, value, **options)
     if options.get("is_causal"):
         causal = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
-        mask = causal if mask is None else jnp.where(mask, jnp.expand_dims(causal, range(mask.ndim - 2)), False)
+        mask = (
+            causal if mask is None else jnp.where(mask, jnp.expand_dims(causal, range(mask.ndim - 2)), False)
+        )
     out = attention_p(*attention_operands(*(x.astype(dtype) for x in (query, key, value)), None, mask))
     return out.reshape(*query.shape[:-1], value.shape[-1]).astype(dtype)
 

@@ -33,7 +33,9 @@ def _normalize(x: jax.Array, scale: jax.Array, axes: Sequence[int], epsilon: Any
     return jnp.moveaxis(flat.reshape(moved.shape), last, axes)
 
 
-def _rule(layer: Any, x: Any, reduced: Sequence[int], features: Sequence[int], centred: bool, groups: int = 0) -> Any:
+def _rule(
+    layer: Any, x: Any, reduced: Sequence[int], features: Sequence[int], centred: bool, groups: int = 0
+) -> Any:
     """With `groups`, the last axis is split in two first, and `reduced` counts the split axes."""
     parameters = [None if p is None else p[...] for p in (layer.scale, getattr(layer, "bias", None))]
     dtypes = [x.dtype, layer.dtype, *(p.dtype for p in parameters if p is not None)]
@@ -50,7 +52,9 @@ def _rule(layer: Any, x: Any, reduced: Sequence[int], features: Sequence[int], c
         result_type = layer.dtype or jnp.result_type(*(a for a in (x, scale, bias) if a is not None))
         wide = jnp.float64 if jnp.dtype(result_type) == jnp.float64 else jnp.float32
         scale = jnp.ones(feature_shape, wide) if scale is None else scale.astype(wide).reshape(feature_shape)
-        y = _normalize(grouped(x.astype(wide)), grouped(scale), reduced, layer.epsilon, centred).reshape(x.shape)
+        y = _normalize(grouped(x.astype(wide)), grouped(scale), reduced, layer.epsilon, centred).reshape(
+            x.shape
+        )
         return (y if bias is None else y + bias.astype(wide).reshape(feature_shape)).astype(result_type)
 
     return jets.apply(normalize, x)
@@ -60,20 +64,28 @@ def _rule(layer: Any, x: Any, reduced: Sequence[int], features: Sequence[int], c
 def layer_norm(layer: nnx.LayerNorm, x: Any, *, mask: Any = None) -> Any:
     if mask is not None:
         return NotImplemented
-    return _rule(layer, x, _axes(layer.reduction_axes, x.ndim), _axes(layer.feature_axes, x.ndim), centred=True)
+    return _rule(
+        layer, x, _axes(layer.reduction_axes, x.ndim), _axes(layer.feature_axes, x.ndim), centred=True
+    )
 
 
 @register_layer_rule(nnx.RMSNorm)
 def rms_norm(layer: nnx.RMSNorm, x: Any, mask: Any = None) -> Any:
     if mask is not None:
         return NotImplemented
-    return _rule(layer, x, _axes(layer.reduction_axes, x.ndim), _axes(layer.feature_axes, x.ndim), centred=False)
+    return _rule(
+        layer, x, _axes(layer.reduction_axes, x.ndim), _axes(layer.feature_axes, x.ndim), centred=False
+    )
 
 
 @register_layer_rule(nnx.GroupNorm)
 def group_norm(layer: nnx.GroupNorm, x: Any, *, mask: Any = None) -> Any:
     # Flax lays its statistics out for one batch axis; with other axes only its own code is the truth.
     usual = list(range(1, x.ndim))
-    if mask is not None or x.ndim < 2 or (layer.reduction_axes is not None and _axes(layer.reduction_axes, x.ndim) != usual):
+    if (
+        mask is not None
+        or x.ndim < 2
+        or (layer.reduction_axes is not None and _axes(layer.reduction_axes, x.ndim) != usual)
+    ):
         return NotImplemented
     return _rule(layer, x, [*usual[:-1], x.ndim], [x.ndim - 1], centred=True, groups=layer.num_groups)

@@ -47,7 +47,11 @@ class Chain:
         """The function as operands of a kernel, for derivatives in the slots of `index`."""
         base = self.base
         parts = {"first": self.slope(), "second": self.second, "keep": self.keep}
-        weights = {} if self.second is None else operands.weights(self.context.metric, index, base.shape, base.dtype)
+        weights = (
+            {}
+            if self.second is None
+            else operands.weights(self.context.metric, index, base.shape, base.dtype)
+        )
         if weights is None:
             return None
         return weights | {name: operands.as_rows(x, base.shape) for name, x in parts.items() if x is not None}
@@ -106,7 +110,9 @@ def extend(chains: Sequence[Chain], value: jax.Array, first: MaybeArray, second:
     return JetArray(value, Chain(chains[0].base, chains[0].context, first, second, _kept_by_any(chains)))
 
 
-def compose(jet: JetArray, context: Context, value: jax.Array, first: jax.Array, second: MaybeArray) -> JetArray:
+def compose(
+    jet: JetArray, context: Context, value: jax.Array, first: jax.Array, second: MaybeArray
+) -> JetArray:
     """g(jet), from g, g' and g'' at its value."""
     chain = chain_of(jet, context)
     if chain.first is None:
@@ -136,5 +142,3 @@ def differentiate(
     if curved:
         return jax.jvp(lambda x: tangent(x, firsts), (values,), (firsts,))
     return tangent(values, firsts), tangent(values, seconds) if bent else None
-
-

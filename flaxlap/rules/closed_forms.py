@@ -117,7 +117,9 @@ def attention(call: Call) -> Any:
     probabilities = _probabilities(query, key, bias, mask)
     arrays = {"probabilities": probabilities, "query": query, "key": key, "value": value}
     for name, x in zip(("query", "key", "value"), call.args):
-        arrays[f"{name}_jacobian"], arrays[f"{name}_laplacian"] = _slots_and_laplacian(x, index, arrays[name].shape)
+        arrays[f"{name}_jacobian"], arrays[f"{name}_laplacian"] = _slots_and_laplacian(
+            x, index, arrays[name].shape
+        )
     if is_jet(call.args[3]):
         shape = bias.shape[:-2] + probabilities.shape[-2:]
         arrays["bias_jacobian"], arrays["bias_laplacian"] = _slots_and_laplacian(call.args[3], index, shape)

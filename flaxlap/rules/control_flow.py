@@ -32,7 +32,9 @@ def _layouts_of(fn: Callable[..., Sequence[Any]], *args: Any) -> list[Layout]:
     return layouts
 
 
-def _stable_layouts(step: Callable[[list[Any], Context], Sequence[Any]], carry: list[Any], context: Context) -> list[Layout]:
+def _stable_layouts(
+    step: Callable[[list[Any], Context], Sequence[Any]], carry: list[Any], context: Context
+) -> list[Layout]:
     """Layouts that hold the carry after any number of steps."""
     layouts, quiet, steps = [*map(Layout.of, carry)], context.replace(observer=None), 0
     while True:
@@ -112,12 +114,18 @@ def while_loop(call: Call) -> Any:
 
     def freeze_finished(old: list[Any], new: list[Any]) -> list[Any]:
         running = goes_on(old)
-        return [jnp.where(lax.expand_dims(running, range(running.ndim, a.ndim)), b, a) for a, b in zip(old, new)]
+        return [
+            jnp.where(lax.expand_dims(running, range(running.ndim, a.ndim)), b, a) for a, b in zip(old, new)
+        ]
 
     def step(carry: list[Any], context: Context) -> list[Any]:
         new = _only(wanted, interpreter.run(p["body_jaxpr"], [*settled(consts), *carry], context, wanted))
         # Under vmap there is a condition for each sample.
-        return interpreter.apply(freeze_finished, context, carry, new) if p["cond_jaxpr"].out_avals[0].ndim else new
+        return (
+            interpreter.apply(freeze_finished, context, carry, new)
+            if p["cond_jaxpr"].out_avals[0].ndim
+            else new
+        )
 
     layouts = _stable_layouts(step, init, call.context)
     final = lax.while_loop(
@@ -138,7 +146,9 @@ def cond(call: Call) -> Any:
     quiet, layouts = call.context.replace(observer=None), [Layout()] * len(call.wanted)
     for jaxpr in call.params["branches"]:
         layouts = [a | b for a, b in zip(layouts, _layouts_of(lambda jaxpr=jaxpr: branch(jaxpr, quiet)))]
-    branches = [lambda jaxpr=jaxpr: pack(layouts, branch(jaxpr, call.context)) for jaxpr in call.params["branches"]]
+    branches = [
+        lambda jaxpr=jaxpr: pack(layouts, branch(jaxpr, call.context)) for jaxpr in call.params["branches"]
+    ]
     if platforms := call.params.get("branches_platforms"):
         named = {name: fn for names, fn in zip(platforms, branches) for name in names or ["default"]}
         return unpack(layouts, lax.platform_dependent(**named))
@@ -177,7 +187,9 @@ def shard_map(call: Call) -> Any:
 
     def body(packed: list[Packed], metric: Any) -> list[Packed]:
         context = call.context.replace(metric=metric)
-        results = _only(call.wanted, interpreter.run(p["jaxpr"], unpack(inputs, packed), context, call.wanted))
+        results = _only(
+            call.wanted, interpreter.run(p["jaxpr"], unpack(inputs, packed), context, call.wanted)
+        )
         outputs[:] = [Layout.of(y, _split_axes(spec)) for y, spec in zip(results, p["out_specs"])]
         return pack(outputs, results)
 

@@ -12,7 +12,14 @@ from flaxlap.core.registry import Call, rule_for
 from flaxlap.rules import axes
 from flaxlap.rules.axes import Tie
 from flaxlap.rules.chain import Chain, differentiate, filled, shared_chains
-from flaxlap.rules.generic import DERIVATIVE_FAILURES, Arrays, Differentiable, TangentMap, no_derivative, tangent_map
+from flaxlap.rules.generic import (
+    DERIVATIVE_FAILURES,
+    Arrays,
+    Differentiable,
+    TangentMap,
+    no_derivative,
+    tangent_map,
+)
 
 
 def _transposed_vjp(fn: Differentiable) -> TangentMap:

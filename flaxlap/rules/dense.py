@@ -73,7 +73,9 @@ class Product:
         if fused := self._fuse(None):
             return fused
         blocks = list(self._blocks(self.x))
-        jacobian = sum((block.jacobian([*block.jet.jacobian.terms]) for block in blocks), Jacobian(self.shape))
+        jacobian = sum(
+            (block.jacobian([*block.jet.jacobian.terms]) for block in blocks), Jacobian(self.shape)
+        )
         return jacobian, add(*(block.laplacian() for block in blocks))
 
     def derive_through(self, chain: Chain) -> Derivatives | None:
@@ -83,7 +85,9 @@ class Product:
     def _fuse(self, chain: Chain | None) -> Derivatives | None:
         blocks = list(self._blocks(self.x))
         terms = {block: block.jet.jacobian.compact().terms for block in blocks}
-        heavy = {block: full for block in blocks if (full := [t for t in terms[block] if block.fills_rows(t)])}
+        heavy = {
+            block: full for block in blocks if (full := [t for t in terms[block] if block.fills_rows(t)])
+        }
         if not heavy or not _is_full_precision(self.precision):
             return None
         last = [len(self.shape) - 1]
@@ -97,7 +101,9 @@ class Product:
 
         main, *sides = sorted(heavy, key=lambda block: -len(block.kernel))
         inputs = {b: operands.slots_by_rows(merge(heavy[b], index).data, b.jet.shape) for b in heavy}
-        light = [block.jacobian([t for t in terms[block] if t not in heavy.get(block, ())]) for block in blocks]
+        light = [
+            block.jacobian([t for t in terms[block] if t not in heavy.get(block, ())]) for block in blocks
+        ]
         jacobian, laplacian = dense(
             self.context.kernels,
             jacobian=inputs[main],
@@ -106,7 +112,9 @@ class Product:
             side_jacobian=jnp.concatenate([inputs[block] for block in sides], -1) if sides else None,
             side_kernel=jnp.concatenate([block.kernel for block in sides]) if sides else None,
             jacobian_offset=self._offset([term for part in light for term in part.terms], index),
-            laplacian_offset=operands.as_rows(add(*(b.laplacian() for b in blocks if b is not main)), self.shape),
+            laplacian_offset=operands.as_rows(
+                add(*(b.laplacian() for b in blocks if b is not main)), self.shape
+            ),
             **activation,
         )
         term = Term(jacobian.reshape(len(index), *self.shape), index)

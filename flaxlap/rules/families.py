@@ -44,9 +44,7 @@ WINDOWS = _names(
 )
 
 # Evaluate their one jaxpr on their operands.
-PLAIN_CALLS = _names(
-    "call closed_call composite core_call eval_jaxpr jit program_order xla_metadata_call"
-)
+PLAIN_CALLS = _names("call closed_call composite core_call eval_jaxpr jit program_order xla_metadata_call")
 CALLS = PLAIN_CALLS | _names("custom_jvp_call custom_vjp_call remat2")
 
 # Have no curvature in all of their operands together.

@@ -83,7 +83,9 @@ def push_forward(
         laplacians = [add(lap, part.sum(0)) for lap, part in zip(laplacians, second(directions, lowered))]
     return [
         JetArray(y, (Jacobian.of(y.shape, [Term(data, index)]), lap))
-        for y, data, index, lap in zip(results, jax.vmap(tangent)(directions), indices[len(jets) :], laplacians)
+        for y, data, index, lap in zip(
+            results, jax.vmap(tangent)(directions), indices[len(jets) :], laplacians
+        )
     ]
 
 

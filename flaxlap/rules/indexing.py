@@ -33,7 +33,9 @@ def _on_host(fn: Callable[..., Any], *args: Any) -> np.ndarray:
 def _gather(call: Call, operand: Any, positions: Any, fill: Any) -> Any:
     """The call's gather, on an operand that may have size 1 along axes that are taken whole."""
     sizes = tuple(min(size, stored) for size, stored in zip(call.params["slice_sizes"], operand.shape))
-    return _compat.bind(call.primitive, [operand, positions], call.params | {"slice_sizes": sizes, "fill_value": fill})
+    return _compat.bind(
+        call.primitive, [operand, positions], call.params | {"slice_sizes": sizes, "fill_value": fill}
+    )
 
 
 def _whole_axes(call: Call) -> list[tuple[Any, ...]]:
@@ -99,7 +101,9 @@ def _targets(call: Call, known: list[np.ndarray], shape: Shape, update_shape: Sh
         base = jnp.zeros(shape, updates.dtype)
         if call.primitive.name == "dynamic_update_slice":
             return call.bind(base, updates, *known)
-        return jax.lax.scatter_add(base, known[0], updates, call.params["dimension_numbers"], mode=call.params["mode"])
+        return jax.lax.scatter_add(
+            base, known[0], updates, call.params["dimension_numbers"], mode=call.params["mode"]
+        )
 
     def find() -> jax.Array:
         # Two exact float32 digits, since only floats can be transposed.

@@ -14,7 +14,7 @@ from flaxlap.core import interpreter, support
 from flaxlap.core.context import Context
 from flaxlap.core.contract import contract
 from flaxlap.core.jacobian import Jacobian
-from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, is_jet, linear, times, value_of
+from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, is_jet, linear, value_of
 from flaxlap.core.metric import HIGHEST, Metric
 from flaxlap.core.registry import Call, rule_for
 from flaxlap.core.term import Term
@@ -115,7 +115,9 @@ def slogdet(call: Call) -> Any:
     def imaginary_part(z: jax.Array) -> jax.Array:
         return lax.complex(jnp.zeros_like(z.imag), z.imag)
 
-    angle = JetArray(jnp.zeros_like(sign), (jacobian.map_data(imaginary_part), linear(imaginary_part, laplacian)))
+    angle = JetArray(
+        jnp.zeros_like(sign), (jacobian.map_data(imaginary_part), linear(imaginary_part, laplacian))
+    )
     return [
         compose(angle, call.context, sign, sign, sign),  # exp(i angle)
         JetArray(logarithm, (jacobian.map_data(jnp.real), linear(jnp.real, laplacian))),
@@ -143,7 +145,9 @@ def linear_solve(call: Call) -> Any:
         return interpreter.apply(residual, context, matrix, xs, right)
 
     first = [JetArray(value_of(r), (derivatives_of(r)[0], None)) for r in residuals(solution)]
-    solver = jax.make_jaxpr(lambda *b: _compat.as_function(jaxprs.solve)(*solver_args, *b)[: len(b)])(*solution)
+    solver = jax.make_jaxpr(lambda *b: _compat.as_function(jaxprs.solve)(*solver_args, *b)[: len(b)])(
+        *solution
+    )
     ties = axes.ties_through(solver) if not any(map(is_jet, matrix)) else []
     moved = push_forward(lambda _, sides: solve(*sides), first, solution, ties, context.metric, curved=False)
     second = [derivatives_of(r)[1] for r in residuals(moved)]

@@ -43,7 +43,9 @@ def _evaluate(*args: Any, jaxpr: _compat.Jaxpr, mark: Mark) -> list[Any]:
 
 
 def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, jaxpr: Any, mark: Mark) -> tuple[Any, Any]:
-    if all(dim is None for dim in dims) and not any(getattr(e, "name", None) == axis.name for e in jaxpr.effects):
+    if all(dim is None for dim in dims) and not any(
+        getattr(e, "name", None) == axis.name for e in jaxpr.effects
+    ):
         return marker_p.bind(*args, jaxpr=jaxpr, mark=mark), [None] * len(jaxpr.out_avals)
     batched, out_dims = _compat.batch_jaxpr(jaxpr, axis, dims)
 
@@ -112,7 +114,9 @@ def flat_results(out: Any, expected: Any, name: str) -> list[Any]:
     return [*map(staging.unwrap, leaves)]
 
 
-def split_arrays(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Callable[..., Any]]:
+def split_arrays(
+    tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], Callable[..., Any]]:
     """The traced leaves of `tree`, and a function that puts others in their places."""
     leaves, structure = jax.tree.flatten(tree, is_leaf)
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]

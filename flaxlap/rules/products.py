@@ -87,7 +87,9 @@ class Contraction:
     def cross(self, a: Term, b: Term, metric: Metric) -> MaybeArray:
         """sum_kl W[a.index[k], b.index[l]] product(a.data[k], b.data[l])."""
         axes = list(self.sizes)
-        left, right = (Term(_place(t.data, own, axes), _place(t.index, own, axes)) for t, own in zip((a, b), self.labels))
+        left, right = (
+            Term(_place(t.data, own, axes), _place(t.index, own, axes)) for t, own in zip((a, b), self.labels)
+        )
         if not metric.couples(left.index, right.index):
             return None
 
@@ -97,7 +99,9 @@ class Contraction:
         spreads = varies_alone(left, self.labels[1]), varies_alone(right, self.labels[0])
         if all(spreads) and left.width * right.width <= metric.size:
             # Lowering would copy one side for each position of the other; pair the slots instead.
-            block = metric.block(left.index, right.index, np.finfo(np.result_type(self.dtype, np.float32)).dtype)
+            block = metric.block(
+                left.index, right.index, np.finfo(np.result_type(self.dtype, np.float32)).dtype
+            )
             kept = [x for x, size in zip(axes, block.shape[2:]) if size > 1 and x not in self.out]
             paired = ["k", "l", *kept, *self.out]
             pairs = self._contract(left.data, ["k", *axes], right.data, ["l", *axes], paired)

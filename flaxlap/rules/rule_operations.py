@@ -26,10 +26,14 @@ def promoted(a: Any, b: Any) -> list[jax.Array]:
     return [x.reshape((1,) * (rank - x.ndim) + x.shape) for x in arrays]
 
 
-elementwise_p = Staged("elementwise", lambda x, value, *slopes: _broadcast(value, x, *slopes), reads_derivatives=True)
+elementwise_p = Staged(
+    "elementwise", lambda x, value, *slopes: _broadcast(value, x, *slopes), reads_derivatives=True
+)
 inner_p = Staged("inner", lambda a, b: jnp.zeros_like(_broadcast(a, b)), reads_derivatives=True)
 # The third operand is any jet of the rule: it makes the interpreter see the call even if x is constant.
-_add_to_laplacian_p = Staged("add_to_laplacian", lambda x, term, _: _broadcast(x, term), reads_derivatives=True)
+_add_to_laplacian_p = Staged(
+    "add_to_laplacian", lambda x, term, _: _broadcast(x, term), reads_derivatives=True
+)
 
 
 def add_to_laplacian(x: jax.Array, term: jax.Array) -> jax.Array:

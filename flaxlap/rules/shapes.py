@@ -130,7 +130,9 @@ def pad(call: Call) -> Any:
                 source, rest = np.divmod(np.arange(value.shape[axis]) - low, gap + 1)
                 inside = (rest == 0) & (source >= 0) & (source < x.shape[axis])
                 inside = inside.reshape(-1, *[1] * (value.ndim - axis - 1))
-                index = np.where(inside, expand(index, x.shape, [axis]).take(source, axis + 1, mode="clip"), DEAD)
+                index = np.where(
+                    inside, expand(index, x.shape, [axis]).take(source, axis + 1, mode="clip"), DEAD
+                )
         jacobian += Jacobian.of(value.shape, tidy(data, index))
     if is_jet(fill):
         outside = lax.pad(jnp.zeros(x.shape, bool), True, config)

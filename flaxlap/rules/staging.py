@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
@@ -43,7 +42,9 @@ class Staged:
         def evaluate(*args: Any, owner: object, **params: Any) -> jax.Array:
             return meaning(*args, **params)
 
-        def batch(axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
+        def batch(
+            axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any
+        ) -> tuple[Any, Any]:
             if all(dim is None for dim in dims):
                 return primitive.bind(*args, **params), None
             return primitive.bind(*add_batch_axis(args, dims), **params), 0
@@ -51,10 +52,14 @@ class Staged:
         self._evaluate = evaluate
         primitive.def_impl(evaluate)
         primitive.def_abstract_eval(
-            lambda *avals, **params: jax.make_jaxpr(functools.partial(evaluate, **params))(*avals).out_avals[0]
+            lambda *avals, **params: jax.make_jaxpr(functools.partial(evaluate, **params))(*avals).out_avals[
+                0
+            ]
         )
         _compat.register_batching(primitive, batch)
-        ad.primitive_jvps[primitive] = lambda x, t, **params: jvp_through(functools.partial(evaluate, **params), x, t)
+        ad.primitive_jvps[primitive] = lambda x, t, **params: jvp_through(
+            functools.partial(evaluate, **params), x, t
+        )
         mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=False))
 
     def __call__(self, *args: Any, **params: Any) -> jax.Array:
@@ -67,7 +72,9 @@ class Staged:
         def apply(call: Call) -> Any:
             out = rule(call) if call.params["owner"] in (None, call.context.owner) else NotImplemented
             if out is NotImplemented:
-                return interpreter.apply(functools.partial(self._evaluate, **call.params), call.context, *call.args)
+                return interpreter.apply(
+                    functools.partial(self._evaluate, **call.params), call.context, *call.args
+                )
             return out
 
         registry.set_rule(self.primitive, apply)
@@ -135,7 +142,9 @@ def check_results(results: Sequence[Any], expected: Sequence[Any], name: str, wh
     """A rule must return what its function does."""
 
     def describe(xs: Sequence[Any]) -> str:
-        return ", ".join(f"{getattr(x, 'dtype', type(x).__name__)}{list(getattr(x, 'shape', ()))}" for x in xs)
+        return ", ".join(
+            f"{getattr(x, 'dtype', type(x).__name__)}{list(getattr(x, 'shape', ()))}" for x in xs
+        )
 
     if describe(results) != describe(expected):
         raise errors.ArgumentValueError(

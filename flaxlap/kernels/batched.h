@@ -1,0 +1,47 @@
+// Pointers into arrays with leading batch axes. Plain data, so that a GPU kernel can take them by value.
+#ifndef FLAXLAP_KERNELS_BATCHED_H_
+#define FLAXLAP_KERNELS_BATCHED_H_
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define FLAXLAP_HOST_DEVICE __host__ __device__
+#else
+#define FLAXLAP_HOST_DEVICE
+#endif
+
+namespace flaxlap {
+
+inline constexpr int kMaxBatchRank = 4;  // op.py sends deeper nests of vmap to XLA
+
+struct Batch {
+  int rank = 0;
+  int64_t sizes[kMaxBatchRank] = {1, 1, 1, 1};
+
+  FLAXLAP_HOST_DEVICE int64_t count() const { return sizes[0] * sizes[1] * sizes[2] * sizes[3]; }
+};
+
+template <class T>
+struct Batched {
+  T* data = nullptr;  // null for an absent operand
+  int64_t strides[kMaxBatchRank] = {};
+  bool shared = false;  // whether its "or 1" axis has size 1
+
+  FLAXLAP_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  // The start of one sample, numbered in row-major order; null for an absent operand.
+  FLAXLAP_HOST_DEVICE T* at(const Batch& batch, int64_t sample) const {
+    if (data == nullptr) return nullptr;
+    int64_t offset = 0;
+    for (int axis = kMaxBatchRank - 1; axis > 0; --axis) {
+      if (axis >= batch.rank) continue;
+      offset += sample % batch.sizes[axis] * strides[axis];
+      sample /= batch.sizes[axis];
+    }
+    return data + offset + sample * strides[0];
+  }
+};
+
+}  // namespace flaxlap
+
+#endif  // FLAXLAP_KERNELS_BATCHED_H_
