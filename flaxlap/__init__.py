@@ -1,6 +1,10 @@
 """Exact forward Laplacians, and any weighted tr(W H), of Flax NNX models and JAX functions."""
 
+import importlib
+import types
+
 from flaxlap import jets
+from flaxlap._chunking import chunked_vmap
 from flaxlap._custom_rules import custom_laplacian, register_primitive_rule
 from flaxlap._transform import Jet, forward_laplacian
 from flaxlap._weights import LowRank
@@ -12,6 +16,7 @@ __all__ = [
     "Error",
     "Jet",
     "LowRank",
+    "chunked_vmap",
     "custom_laplacian",
     "forward_laplacian",
     "intercept",
@@ -19,3 +24,9 @@ __all__ = [
     "register_layer_rule",
     "register_primitive_rule",
 ]
+
+
+def __getattr__(name: str) -> types.ModuleType:
+    if name == "kfac":  # slow to load, and most programs do without it
+        return importlib.import_module("flaxlap.kfac")
+    raise AttributeError(f"module 'flaxlap' has no attribute {name!r}")

@@ -37,18 +37,9 @@ def hoist_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     return closed(_pe.convert_constvars_jaxpr(jaxpr.jaxpr)), list(jaxpr.consts)
 
 
-def prune(jaxpr: Jaxpr, used_outputs: Sequence[bool] | None = None) -> Jaxpr:
-    """Drops the equations that neither a used output nor an effect needs."""
-    hoisted, consts = hoist_constants(jaxpr)
-    used = [True] * len(jaxpr.out_avals) if used_outputs is None else list(used_outputs)
-    pruned, _ = _pe.dce_jaxpr(hoisted.jaxpr, used, instantiate=True)
-    return _attach(pruned, consts)
-
-
-def _attach(jaxpr: Any, consts: Sequence[Any]) -> Jaxpr:
-    if not consts:
-        return closed(jaxpr)
-    return jex.ClosedJaxpr(_pe.convert_invars_to_constvars(jaxpr, len(consts)), list(consts))
+def prune(jaxpr: Jaxpr) -> Jaxpr:
+    """Drops the equations that neither an output nor an effect needs. `jaxpr` has no constants."""
+    return closed(_pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)[0])
 
 
 def bind(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -193,3 +184,8 @@ def without_local_references(jaxpr: Jaxpr) -> Jaxpr:
     hoisted, consts = hoist_constants(jaxpr)
     pure = _discharge.discharge_state(hoisted, should_discharge=False)
     return jax.make_jaxpr(lambda *args: as_function(pure)(*consts, *args))(*jaxpr.in_avals)
+
+
+def sample_type(batch: jax.Array) -> Any:
+    """The type of one row of `batch`, with its sharding."""
+    return _core.mapped_aval(len(batch), 0, jax.typeof(batch))

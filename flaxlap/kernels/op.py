@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
@@ -134,7 +135,7 @@ def _batch(
 
 def jvp_through(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """A primitive's jvp rule from a function that equals it. Zero tangents stay symbolic."""
-    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, (ad.Zero, SymbolicZero))]
 
     def of_moving(*xs: Any) -> Any:
         return fn(*(dict(zip(moving, xs)).get(i, x) for i, x in enumerate(primals)))

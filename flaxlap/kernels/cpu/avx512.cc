@@ -1,0 +1,39 @@
+// The kernels for AVX-512.
+#include "flaxlap/kernels/cpu/workers.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,avx2,fma"))), \
+                             apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512dq,avx512vl,avx2,fma")
+#endif
+
+namespace flaxlap::cpu::avx512 {
+
+constexpr int kVectorBytes = 64;
+constexpr int kTileVectors = 4;  // 24 of the 32 registers hold sums
+
+FLAXLAP_INLINE __m512 LoadPart(const float* from, int lanes) {
+  return _mm512_maskz_loadu_ps((1u << lanes) - 1, from);
+}
+FLAXLAP_INLINE __m512d LoadPart(const double* from, int lanes) {
+  return _mm512_maskz_loadu_pd((1u << lanes) - 1, from);
+}
+FLAXLAP_INLINE void StorePart(float* to, __m512 v, int lanes) {
+  _mm512_mask_storeu_ps(to, (1u << lanes) - 1, v);
+}
+FLAXLAP_INLINE void StorePart(double* to, __m512d v, int lanes) {
+  _mm512_mask_storeu_pd(to, (1u << lanes) - 1, v);
+}
+
+#include "flaxlap/kernels/cpu/kernels.inc.h"
+
+}  // namespace flaxlap::cpu::avx512
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif  // __x86_64__

@@ -1,0 +1,19 @@
+// Every kernel, for the instruction set in whose namespace this is included.
+
+// clang-format off
+#include "flaxlap/kernels/cpu/simd.inc.h"
+#include "flaxlap/kernels/cpu/product.inc.h"
+#include "flaxlap/kernels/elementwise/cpu.inc.h"
+#include "flaxlap/kernels/dense/cpu.inc.h"
+#include "flaxlap/kernels/norm/cpu.inc.h"
+#include "flaxlap/kernels/attention/cpu.inc.h"
+#include "flaxlap/kernels/slogdet/cpu.inc.h"
+// clang-format on
+
+template <class T>
+constexpr KernelsFor<T> kKernelsFor(Kernel<DenseCall<T>>{Run}, Kernel<ElementwiseCall<T>>{Run},
+                                    Kernel<NormCallOf<T, true>>{Run}, Kernel<NormCallOf<T, false>>{Run},
+                                    Kernel<AttentionCall<T>>{Run}, Kernel<SlogdetCall<T>>{Run});
+
+// A constant, so that loading the library runs none of this instruction set's code.
+constexpr Kernels kKernels(kKernelsFor<float>, kKernelsFor<double>);

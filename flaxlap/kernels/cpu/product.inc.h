@@ -1,0 +1,112 @@
+// Matrix products on register tiles. The including instruction set defines kTileVectors.
+
+inline constexpr int kTileRows = 6;
+
+template <class T>
+inline constexpr int kPanel = kTileVectors * kLanes<T>;  // the columns of a full tile
+
+template <class T, int kRows, int kVectors>
+struct Tile {
+  Vector<T> sums[kRows][kVectors] = {};
+
+  // sums += a[0:kRows][start:stop] b[start:stop]. The rows of `a` lie anywhere.
+  FLAXLAP_INLINE void Add(const T* const* a, const T* b, int64_t b_stride, int64_t start, int64_t stop) {
+    const T* rows[kRows];
+    FLAXLAP_UNROLL for (int m = 0; m < kRows; ++m) rows[m] = a[m];
+    b += start * b_stride;
+#pragma GCC unroll 2
+    for (int64_t k = start; k < stop; ++k, b += b_stride) {
+      Vector<T> right[kVectors];
+      FLAXLAP_UNROLL for (int n = 0; n < kVectors; ++n) right[n] = Load(b + n * kLanes<T>);
+      FLAXLAP_UNROLL for (int m = 0; m < kRows; ++m) {
+        const T left = rows[m][k];
+        FLAXLAP_UNROLL for (int n = 0; n < kVectors; ++n) sums[m][n] += left * right[n];
+      }
+    }
+  }
+
+  // Calls body(row, column, sum) for each vector.
+  template <class Body>
+  FLAXLAP_INLINE void Each(Body body) {
+    FLAXLAP_UNROLL for (int m = 0; m < kRows; ++m) {
+      FLAXLAP_UNROLL for (int n = 0; n < kVectors; ++n) body(m, n * kLanes<T>, sums[m][n]);
+    }
+  }
+};
+
+template <class T, int kRows, int kVectors, class Body>
+__attribute__((noinline)) void RunTile(int64_t row, Body& body) {
+  Tile<T, kRows, kVectors> tile;
+  body(row, tile);
+}
+
+template <class T, int kRows, int kVectors, class Body>
+FLAXLAP_INLINE void RunTileOfHeight(int64_t row, int64_t height, Body& body) {
+  if (height == kRows) return RunTile<T, kRows, kVectors>(row, body);
+  if constexpr (kRows > 1) RunTileOfHeight<T, kRows - 1, kVectors>(row, height, body);
+}
+
+// Calls body(first row, zeroed tile) over a panel of at most kPanel columns.
+template <class T, int kVectors = kTileVectors, class Body>
+void ForTiles(int64_t rows, int64_t columns, Body body) {
+  if constexpr (kVectors > 1) {
+    if (columns <= (kVectors - 1) * kLanes<T>) return ForTiles<T, kVectors - 1>(rows, columns, body);
+  }
+  for (int64_t row = 0; row < rows;) {
+    // A short tile cannot hide the latency of its additions, so the last two share their rows evenly.
+    const int64_t left = rows - row;
+    const int64_t height = left >= 2 * kTileRows ? kTileRows : left > kTileRows ? (left + 1) / 2 : left;
+    RunTileOfHeight<T, kTileRows, kVectors>(row, height, body);
+    row += height;
+  }
+}
+
+// c = scale a b, or c += scale a b. The rows of b and c are padded to whole vectors, and contiguous.
+template <class T>
+void Multiply(const T* a, int64_t a_stride, const T* b, T* c, int64_t rows, int64_t depth, int64_t columns,
+              T scale, bool accumulate) {
+  const int64_t stride = Padded<T>(columns);
+  for (int64_t column = 0; column < columns; column += kPanel<T>) {
+    ForTiles<T>(rows, columns - column, [&](int64_t row, auto& tile) FLAXLAP_INLINE_LAMBDA {
+      const T* lines[kTileRows];
+      for (int m = 0; m < kTileRows; ++m) lines[m] = a + std::min(row + m, rows - 1) * a_stride;
+      tile.Add(lines, b + column, stride, 0, depth);
+      T* const corner = c + row * stride + column;
+      const int64_t step = stride;
+      const T factor = scale;
+      const bool adds = accumulate;
+      tile.Each([&](int m, int n, Vector<T> sum) FLAXLAP_INLINE_LAMBDA {
+        T* to = corner + m * step + n;
+        Store(to, adds ? Load(to) + factor * sum : factor * sum);
+      });
+    });
+  }
+}
+
+// A matrix in scratch memory, stored panel by panel, so that a tile reads and writes it contiguously.
+template <class T>
+struct Panels {
+  T* data;
+  int64_t rows;
+
+  static int64_t Size(int64_t rows, int64_t columns) {
+    return (columns + kPanel<T> - 1) / kPanel<T> * kPanel<T> * rows;
+  }
+
+  FLAXLAP_INLINE T* at(int64_t row, int64_t column) const {
+    const uint64_t unsigned_column = column;
+    return data + (unsigned_column / kPanel<T> * rows + row) * kPanel<T> + unsigned_column % kPanel<T>;
+  }
+
+  void SetRow(int64_t row, const T* from, int64_t columns) const {
+    const Panels self = *this;
+    ForVectors<T>(columns, [&](int64_t i, auto part) { Store(self.at(row, i), Load(from + i, part)); });
+  }
+
+  void AddToRow(int64_t row, const T* from, int64_t columns) const {
+    const Panels self = *this;
+    ForVectors<T>(columns, [&](int64_t i, auto part) {
+      Store(self.at(row, i), Load(self.at(row, i)) + Load(from + i, part));
+    });
+  }
+};

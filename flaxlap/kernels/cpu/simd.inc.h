@@ -1,0 +1,76 @@
+// Vectors of the including instruction set's width. It defines kVectorBytes, LoadPart and StorePart.
+
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(kVectorBytes)));
+};
+template <class T>
+using Vector = typename VectorOf<T>::Type;
+
+// How many lanes of a vector are real: all, or the first few at the end of a row. The rest load as zero.
+struct Whole {};
+struct Part {
+  int lanes;
+};
+
+template <class T>
+FLAXLAP_INLINE Vector<T> Load(const T* from, Whole = {}) {
+  Vector<T> v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class T>
+FLAXLAP_INLINE Vector<T> Load(const T* from, Part part) {
+  return (Vector<T>)LoadPart(from, part.lanes);
+}
+
+template <class T>
+FLAXLAP_INLINE void Store(T* to, Vector<T> v, Whole = {}) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+template <class T>
+FLAXLAP_INLINE void Store(T* to, Vector<T> v, Part part) {
+  StorePart(to, v, part.lanes);
+}
+
+// Calls body(start, Whole or Part) over a row.
+template <class T, class Body>
+FLAXLAP_INLINE void ForVectors(int64_t size, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes<T> <= size; i += kLanes<T>) body(i, Whole{});
+  if (i < size) body(i, Part{static_cast<int>(size - i)});
+}
+
+template <class T, int kBytes>
+FLAXLAP_INLINE T SumHalves(const void* from) {
+  if constexpr (kBytes == sizeof(T)) {
+    return *static_cast<const T*>(from);
+  } else {
+    typedef T Half __attribute__((vector_size(kBytes / 2)));
+    Half halves[2];
+    __builtin_memcpy(halves, from, kBytes);
+    const Half sum = halves[0] + halves[1];
+    return SumHalves<T, kBytes / 2>(&sum);
+  }
+}
+
+template <class T>
+FLAXLAP_INLINE T Sum(Vector<T> v) {
+  return SumHalves<T, kVectorBytes>(&v);
+}
+
+template <class T>
+constexpr int64_t Padded(int64_t size) {
+  return (size + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
+}
+
+// Copies a row into scratch memory, with zeros up to a whole vector.
+template <class T>
+FLAXLAP_INLINE void CopyPadded(const T* from, int64_t size, T* to) {
+  ForVectors<T>(size, [&](int64_t i, auto part) { Store(to + i, Load(from + i, part)); });
+}

@@ -1,0 +1,104 @@
+// What the kernels of every instruction set share: the queue of tasks, scratch memory, and their table.
+#ifndef FLAXLAP_KERNELS_CPU_WORKERS_H_
+#define FLAXLAP_KERNELS_CPU_WORKERS_H_
+
+// All standard headers come before any instruction set is switched on, so that their code stays portable.
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+#include <iterator>
+#include <limits>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "flaxlap/kernels/attention/call.h"
+#include "flaxlap/kernels/dense/call.h"
+#include "flaxlap/kernels/elementwise/call.h"
+#include "flaxlap/kernels/norm/call.h"
+#include "flaxlap/kernels/slogdet/call.h"
+
+#define FLAXLAP_INLINE inline __attribute__((always_inline))
+#define FLAXLAP_INLINE_LAMBDA __attribute__((always_inline))
+#define FLAXLAP_UNROLL _Pragma("GCC unroll 8")
+
+namespace flaxlap::cpu {
+
+struct Range {
+  int64_t start = 0, stop = 0;
+};
+
+// One thread's view of a call's tasks. It holds its first range already.
+class Tasks {
+ public:
+  Tasks(std::atomic<int64_t>& next, int64_t count, int64_t step) : next_(next), count_(count), step_(step) {
+    Claim();
+  }
+
+  bool Next(Range& range) {
+    if (started_) Claim();
+    started_ = true;
+    range = held_;
+    return range.start < range.stop;
+  }
+
+  int64_t claimed() const { return claimed_; }
+
+ private:
+  void Claim() {
+    const int64_t start = std::min(next_.fetch_add(step_, std::memory_order_relaxed), count_);
+    held_ = {start, std::min(start + step_, count_)};
+    claimed_ += held_.stop - held_.start;
+  }
+
+  std::atomic<int64_t>& next_;
+  const int64_t count_, step_;
+  Range held_;
+  int64_t claimed_ = 0;
+  bool started_ = false;
+};
+
+// Aligned memory that a thread keeps between calls. One thread has one Scratch at a time.
+class Scratch {
+ public:
+  ~Scratch();
+
+  // Arrays of the given sizes. Call it once.
+  template <class T, class... Sizes>
+  std::array<T*, sizeof...(Sizes)> Take(Sizes... sizes) {
+    char* next = Reserve((Rounded(sizes * sizeof(T)) + ...));
+    return {reinterpret_cast<T*>(std::exchange(next, next + Rounded(sizes * sizeof(T))))...};
+  }
+
+ private:
+  static size_t Rounded(size_t bytes) { return (bytes + 63) / 64 * 64; }
+  static char* Reserve(size_t bytes);
+};
+
+template <class T, bool kCentred>
+struct NormCallOf : NormCall<T> {};
+
+template <class Call>
+using Kernel = void (*)(const Call&, Tasks&);
+
+template <class T>
+using KernelsFor = std::tuple<Kernel<DenseCall<T>>, Kernel<ElementwiseCall<T>>, Kernel<NormCallOf<T, true>>,
+                              Kernel<NormCallOf<T, false>>, Kernel<AttentionCall<T>>, Kernel<SlogdetCall<T>>>;
+
+using Kernels = std::tuple<KernelsFor<float>, KernelsFor<double>>;
+
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace flaxlap::cpu
+
+#endif  // FLAXLAP_KERNELS_CPU_WORKERS_H_

@@ -1,0 +1,72 @@
+"""Each op on the default device, whichever that is, against its reference in float64."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from tests.kernels import cases
+
+pytestmark = pytest.mark.needs_kernels
+dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+@dtypes
+@pytest.mark.parametrize("case", cases.CASES)
+def test_batch_matches_reference(case, dtype):
+    shared = ("kernel", "side_kernel", "scale", "diagonal")
+    op, arrays = cases.operands(case, dtype, (3,), shared)
+    actual = cases.mapped(functools.partial(op, "native"), arrays, 1, shared)(arrays)
+    cases.assert_agree(actual, cases.reference(op, arrays, 1, shared), dtype)
+
+
+RICHEST = [
+    "dense_everything",
+    "elementwise_diagonal",
+    "layer_norm_scaled",
+    "attention_cross",
+    "slogdet_small",
+]
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)], ids=["no_vmap", "two_vmaps"])
+@pytest.mark.parametrize("case", RICHEST)
+def test_any_nest_of_vmaps_is_one_call(case, batch):
+    op, arrays = cases.operands(case, np.float64, batch, ["jacobian"])
+    run = cases.mapped(functools.partial(op, "native"), arrays, len(batch), ["jacobian"])
+    text = run.lower(arrays).as_text()
+    assert text.count("custom_call @flaxlap_") == 1 and "stablehlo.while" not in text
+    cases.assert_agree(run(arrays), cases.reference(op, arrays, len(batch), ["jacobian"]), np.float64)
+
+
+def test_operands_batched_at_different_levels():
+    op, arrays = cases.operands("dense_tanh", np.float64, (2,))
+
+    def grid(fn):
+        one = lambda kernel, rest: fn(**rest | {"kernel": kernel})
+        return jax.jit(jax.vmap(jax.vmap(one, (None, 0)), (0, None)))(arrays["kernel"], arrays)
+
+    cases.assert_agree(grid(functools.partial(op, "native")), grid(op.reference), np.float64)
+
+
+@pytest.mark.parametrize("case", ["dense_relu", "elementwise_masked"])
+def test_mask_drops_nan(case):
+    op, arrays = cases.operands(case, np.float32)
+    arrays["keep"][0] = False
+    arrays["jacobian"][:, 0] = np.nan
+    cases.assert_agree(op("native", **arrays), cases.reference(op, arrays), np.float32)
+
+
+def test_singular_matrix_has_sign_zero():
+    op, arrays = cases.operands("slogdet_small", np.float64)
+    arrays["matrix"][1, :, 2] = 0
+    sign, logarithm, *_ = op("native", **arrays)
+    assert sign[1] == 0 and logarithm[1] == -np.inf and np.isfinite(logarithm[0])
+
+
+def test_other_dtypes_take_xla():
+    op, arrays = cases.operands("elementwise_plain", np.complex128)
+    run = cases.mapped(functools.partial(op, "native"), arrays)
+    assert "custom_call @flaxlap_" not in run.lower(arrays).as_text()
+    np.testing.assert_allclose(run(arrays)[1], op.reference(**arrays)[1], atol=1e-12)
