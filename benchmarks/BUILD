@@ -1,0 +1,29 @@
+load("//tools:python.bzl", "py_library", "py_programs")
+load("//tools:sources.bzl", "sources")
+
+sources()
+
+py_library(
+    name = "benchmarks",
+    srcs = glob(["**/*.py"]),
+    visibility = ["//visibility:public"],
+    deps = ["//flaxlap"],
+)
+
+py_programs(
+    srcs = glob(
+        ["*.py"],
+        exclude = ["_*"],
+    ),
+    deps = [":benchmarks"],
+)
+
+# The models alone, for tests that need nothing else from here.
+filegroup(
+    name = "workloads_files",
+    srcs = [
+        "__init__.py",
+        "workloads.py",
+    ],
+    visibility = ["//tests:__pkg__"],
+)

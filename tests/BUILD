@@ -1,0 +1,32 @@
+load("//tools:python.bzl", "py_library", "pytest_tests")
+load("//tools:sources.bzl", "sources")
+
+sources()
+
+py_library(
+    name = "helpers",
+    data = glob(
+        ["**/*.py"],
+        exclude = ["**/*_test.py"],
+    ) + ["//benchmarks:workloads_files"],
+    visibility = [":__subpackages__"],
+    deps = ["//flaxlap:python"],
+)
+
+ON_OLDER_JAX = [
+    "hard_cases_test.py",
+    "interceptor_test.py",
+    "primitives_test.py",
+    "sharding_test.py",
+]
+
+pytest_tests(
+    srcs = glob(["**/*_test.py"]),
+    data = ["//:manual"],
+    on_older_jax = ON_OLDER_JAX,
+    deps = [
+        "//benchmarks",
+        "//examples",
+        "//flaxlap",
+    ],
+)

@@ -1,0 +1,1 @@
+"""Tests of the build tools, the wheel and `pip install`."""

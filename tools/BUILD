@@ -1,0 +1,5 @@
+load(":sources.bzl", "sources")
+
+sources()
+
+exports_files(glob(["*"]))
