@@ -3,7 +3,7 @@
 import importlib
 import types
 
-from flaxlap import jets
+from flaxlap import jets, nn
 from flaxlap._chunking import chunked_vmap
 from flaxlap._custom_rules import custom_laplacian, register_primitive_rule
 from flaxlap._transform import Jet, forward_laplacian
@@ -21,6 +21,7 @@ __all__ = [
     "forward_laplacian",
     "intercept",
     "jets",
+    "nn",
     "register_layer_rule",
     "register_primitive_rule",
 ]

@@ -1,5 +1,6 @@
 """A product of two arrays with labelled axes, either of which may be stored with size-1 axes."""
 
+import functools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 Labels = Sequence[Hashable]
+
+# A sum this short fuses with its neighbours, where a matrix product would transpose its operands.
+_MAX_UNROLLED = 3
+_MAX_UNROLLED_BATCHED = 8
 
 
 def _stored(x: Any, labels: Labels) -> tuple[jax.Array, list[Hashable]]:
@@ -43,7 +48,17 @@ def contract(
     (a, left), (b, right) = sum_own(a, left, right), sum_own(b, right, left)
     batch = [label for label in left if label in right and label in out]
     summed = [label for label in left if label not in out]
-    if summed:
+    length = math.prod(a.shape[left.index(label)] for label in summed)
+    if (
+        summed
+        and jnp.finfo(dtype).bits >= 32
+        and length <= (_MAX_UNROLLED_BATCHED if batch else _MAX_UNROLLED)
+    ):
+        a, b = (_arranged(x.astype(dtype), own, [*summed, *out]) for x, own in ((a, left), (b, right)))
+        a, b = (x.reshape(length, *x.shape[len(summed) :]) for x in (a, b))
+        pieces = (lax.index_in_dim(a, i) * lax.index_in_dim(b, i) for i in range(length))
+        result = lax.squeeze(functools.reduce(jnp.add, pieces), [0])
+    elif summed:
         numbers = tuple(
             tuple([*map(side.index, group)] for side in (left, right)) for group in (summed, batch)
         )

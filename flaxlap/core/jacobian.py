@@ -28,6 +28,10 @@ def lift(array: Any, rank: int) -> Any:
 def merge(terms: Sequence[Term], index: Index | None = None) -> Term:
     """One term with the sum of `terms`."""
     index = support.union([term.index for term in terms]) if index is None else index
+    terms = sorted(terms, key=lambda term: term.index.flat[0])
+    if len(terms) > 1 and support.same(index, support.stack_slots([term.index for term in terms])):
+        shape = np.broadcast_shapes(*(term.data.shape[1:] for term in terms))
+        return Term(lax.concatenate([term.expanded(shape) for term in terms], 0), index)
     return Term(functools.reduce(jnp.add, (term.onto(index) for term in terms)), index)
 
 
@@ -72,6 +76,8 @@ class Jacobian:
 
     def scale(self, factor: jax.Array) -> "Jacobian":
         shape = np.broadcast_shapes(self.shape, factor.shape)
+        if factor.size > 1 and self.width > 1:  # or XLA would compute the factor again for each slot
+            factor = lax.optimization_barrier(factor)
         return self.broadcast_to(shape).map_data(lambda data: data * lift(factor, len(shape)))
 
     def where(self, keep: Any) -> "Jacobian":

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -29,8 +28,6 @@ def _weigh(block: jax.Array, data: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(data):
         return lax.complex(_weigh(block, data.real), _weigh(block, data.imag))
     block = block.astype(data.dtype)
-    if len(data) <= 3:
-        return functools.reduce(jnp.add, (block[:, slot] * data[slot][None] for slot in range(len(data))))
     axes = range(data.ndim - 1)
     return contract(block, ["k", "l", *axes], data, ["l", *axes], ["k", *axes], data.dtype)
 

@@ -95,6 +95,8 @@ def locate(wanted: Index, index: Index) -> Index:
 
 def union(indices: Sequence[Index]) -> Index:
     """An index that covers all of `indices`. Slots stay in place unless packing saves many."""
+    # Equally wide ones join in the order of their inputs, which keeps neighbouring blocks consecutive.
+    indices = sorted(indices, key=lambda index: index.flat[0])
     widest = max(indices, key=len)
     if all(same(index, widest) for index in indices):
         return widest

@@ -1,6 +1,7 @@
 """One term of a Jacobian: derivatives in slots, and the input that each slot stands for."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +17,9 @@ from flaxlap.core.support import DEAD, Index, Shape
 # Up to this many slots, a chain of selects fuses into its consumer and beats a gather.
 _MAX_SELECTS = 6
 _MAX_SLICES = 4
+# XLA copies the operand of a reduction out first. Adding a few rows of a large array one by one spares that.
+_MAX_ADDS = 24
+_LARGE = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -139,7 +143,17 @@ def _add_into_slots(data: jax.Array, slots: Index, width: int) -> jax.Array:
 def _sum_data(data: jax.Array, shape: Shape, axes: Sequence[int]) -> jax.Array:
     stored = tuple(axis + 1 for axis in axes if data.shape[axis + 1] > 1)
     copies = math.prod(shape[axis] for axis in axes if data.shape[axis + 1] == 1)
-    total = jnp.sum(data, stored, keepdims=True) if stored else data
+    if (
+        len(stored) == 1
+        and stored[0] < data.ndim - 1
+        and data.shape[stored[0]] <= _MAX_ADDS
+        and data.size >= _LARGE
+    ):
+        total = functools.reduce(
+            lax.add, (lax.index_in_dim(data, i, stored[0]) for i in range(data.shape[stored[0]]))
+        )
+    else:
+        total = jnp.sum(data, stored, keepdims=True) if stored else data
     return total if copies == 1 else total * copies
 
 

@@ -19,7 +19,7 @@ from jax.interpreters import ad, mlir
 
 from flaxlap import _compat
 from flaxlap.core.support import Shape
-from flaxlap.kernels import library, partition
+from flaxlap.kernels import library, partition, self_check
 
 MAX_BATCH_RANK = 4  # kMaxBatchRank in batched.h
 
@@ -93,7 +93,7 @@ class Site:
         shapes = {name: aval.shape[self.batch_rank :] for name, aval in zip(self.names, avals)}
         if not all(aval.size for aval in avals) or not self.op.accepts[platform](shapes):
             return "shape"
-        return None
+        return self_check.obstacle(self.op, platform, dtypes.pop()) if self.kernels == "auto" else None
 
 
 kernel_p = Primitive("flaxlap_kernel")

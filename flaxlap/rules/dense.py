@@ -1,7 +1,9 @@
 """x @ kernel for a constant matrix. It waits, so that the activation after it can join its kernel."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,18 +13,25 @@ from jax import lax
 from flaxlap.core import support
 from flaxlap.core.context import Context
 from flaxlap.core.jacobian import Jacobian, merge
-from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, add, is_jet
-from flaxlap.core.registry import Call, rule_for
+from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, add, is_jet, linear, value_of
 from flaxlap.core.support import Index, Shape
 from flaxlap.core.term import Term
 from flaxlap.kernels.dense import dense
+from flaxlap.kernels.dense import product as product_op
 from flaxlap.rules import operands
 from flaxlap.rules.chain import Chain
-from flaxlap.rules.products import Contraction
-from flaxlap.rules.shapes import Joined
+from flaxlap.rules.contraction import Contraction, is_full
+from flaxlap.rules.shapes import Joined, Repeated
 
 # Writing a product to memory and reading it back costs about this many multiply-adds per element.
 _COST_OF_A_PASS = 64
+
+
+def _times(x: jax.Array, kernel: jax.Array, precision: Any, context: Context) -> jax.Array:
+    if not is_full(precision):
+        return jnp.dot(x, kernel, precision=precision)
+    (rows,) = product_op(context.kernels, rows=x.reshape(-1, len(kernel)), kernel=kernel)
+    return rows.reshape(*x.shape[:-1], kernel.shape[1])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,19 +41,31 @@ class _Block:
     jet: JetArray
     kernel: jax.Array
     precision: Any
+    context: Context
+
+    def _times(self, x: jax.Array) -> jax.Array:
+        return _times(x, self.kernel, self.precision, self.context)
 
     def jacobian(self, terms: list[Term]) -> Jacobian:
         numbers = ((self.jet.ndim - 1,), (0,)), ((), ())
-        product = Contraction.of(numbers, [self.jet.shape, self.kernel.shape], self.jet.dtype, self.precision)
-        return product.of_jacobian(0, Jacobian(self.jet.shape, tuple(terms)), self.kernel)
+        product = Contraction.of(
+            numbers, [self.jet.shape, self.kernel.shape], self.jet.dtype, self.precision, self.context.kernels
+        )
+        shape = product.shape(product.out)
+        total = Jacobian(shape)
+        for term in Jacobian(self.jet.shape, tuple(terms)).compact().terms:
+            if term.index.shape[-1] == 1 and term.data.shape[-1] == len(self.kernel):
+                total += Jacobian.of(shape, [term.with_data(self._times(term.data))])
+            else:
+                total += product.of_term(0, term, self.kernel)
+        return total
 
     def laplacian(self) -> MaybeArray:
-        lap = self.jet.laplacian
-        return None if lap is None else jnp.dot(lap, self.kernel, precision=self.precision)
+        return linear(self._times, self.jet.laplacian)
 
-    def fills_rows(self, term: Term) -> bool:
+    def fills_rows(self, term: Term, rows: Shape) -> bool:
         """Whether `term` makes a plain matrix product, with a row for each row of the value."""
-        return term.data.shape[1:] == self.jet.shape and term.index.shape[-1] == 1
+        return term.data.shape[1:] == (*rows, len(self.kernel)) and term.index.shape[-1] == 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,20 +80,34 @@ class Product:
     def shape(self) -> Shape:
         return (*self.x.shape[:-1], self.kernel.shape[1])
 
-    def _blocks(self, x: Any, start: int = 0) -> Iterator[_Block]:
-        if not is_jet(x) or not x.shape[-1]:
-            return
-        if isinstance(x.recipe, Joined) and x.is_pending and x.recipe.axis == x.ndim - 1:
-            for part in x.recipe.parts:
-                yield from self._blocks(part, start)
+    def _parts(self, x: Any, start: int = 0) -> Iterator[tuple[Any, jax.Array]]:
+        """The pieces that `x` was joined from, before they were repeated, with their rows of the kernel."""
+        recipe = x.recipe if is_jet(x) else None
+        if isinstance(recipe, Joined) and x.is_pending and recipe.axis == x.ndim - 1:
+            for part in recipe.parts:
+                yield from self._parts(part, start)
                 start += part.shape[-1]
-        else:
-            yield _Block(x, lax.slice_in_dim(self.kernel, start, start + x.shape[-1]), self.precision)
+        elif isinstance(recipe, Repeated) and recipe.base.shape[-1] == x.shape[-1]:
+            yield from self._parts(recipe.base, start)
+        elif x.shape[-1]:
+            yield x, lax.slice_in_dim(self.kernel, start, start + x.shape[-1])
+
+    def _blocks(self) -> list[_Block]:
+        return [
+            _Block(x, kernel, self.precision, self.context) for x, kernel in self._parts(self.x) if is_jet(x)
+        ]
+
+    def value(self) -> jax.Array:
+        parts = list(self._parts(self.x))
+        if all(x.shape[:-1] == self.shape[:-1] for x, _ in parts):
+            parts = [(self.x, self.kernel)]
+        products = [_times(value_of(x), kernel, self.precision, self.context) for x, kernel in parts]
+        return jnp.broadcast_to(functools.reduce(jnp.add, products), self.shape)
 
     def derive(self) -> Derivatives:
         if fused := self._fuse(None):
             return fused
-        blocks = list(self._blocks(self.x))
+        blocks = self._blocks()
         jacobian = sum(
             (block.jacobian([*block.jet.jacobian.terms]) for block in blocks), Jacobian(self.shape)
         )
@@ -83,12 +118,14 @@ class Product:
         return self._fuse(chain) if chain.has_shape_of_base else None
 
     def _fuse(self, chain: Chain | None) -> Derivatives | None:
-        blocks = list(self._blocks(self.x))
+        blocks = self._blocks()
         terms = {block: block.jet.jacobian.compact().terms for block in blocks}
         heavy = {
-            block: full for block in blocks if (full := [t for t in terms[block] if block.fills_rows(t)])
+            block: full
+            for block in blocks
+            if (full := [t for t in terms[block] if block.fills_rows(t, self.shape[:-1])])
         }
-        if not heavy or not _is_full_precision(self.precision):
+        if not heavy or not is_full(self.precision):
             return None
         last = [len(self.shape) - 1]
         index = support.union([support.union_along(t.index, last) for block in blocks for t in terms[block]])
@@ -129,24 +166,82 @@ class Product:
         return operands.slots_by_rows(data, shared if operands.is_shared_by_rows(data) else self.shape)
 
 
-def _is_full_precision(precision: Any) -> bool:
-    """The kernels' own; a user who asked for another gets XLA's product."""
-    return precision is None or precision == (lax.Precision.HIGHEST,) * 2
-
-
 def _is_worth_padding(block: _Block, terms: list[Term], index: Index) -> bool:
     idle = len(index) - sum(term.width for term in terms)
     return idle * len(block.kernel) <= _COST_OF_A_PASS * len(index)
 
 
-@rule_for("dot_general")
-def dense_product(call: Call) -> Any:
-    (summed, batch), side = call.params["dimension_numbers"], int(is_jet(call.args[1]))
-    x, matrix = call.args[side], call.args[1 - side]
-    if is_jet(matrix) or batch[0] or matrix.ndim != 2 or tuple(summed[side]) != (x.ndim - 1,):
-        return NotImplemented
-    value = call.primal()
-    if (side and x.ndim > 1) or not x.dtype == matrix.dtype == value.dtype or not x.value.size * value.size:
-        return NotImplemented
-    kernel = jnp.asarray(matrix).T if summed[1 - side][0] else jnp.asarray(matrix)
-    return JetArray(value, Product(x, kernel, call.params["precision"], call.context))
+@dataclasses.dataclass(frozen=True, eq=False)
+class MatrixForm:
+    """A product with a constant and no batch axes, seen as x[..., features] @ kernel."""
+
+    product: Contraction
+    x: JetArray
+    own: list[Any]  # the labels of x
+    constant: jax.Array
+    other: list[Any]
+    context: Context
+
+    @staticmethod
+    def of(product: Contraction, operands: Sequence[Any], context: Context) -> "MatrixForm | None":
+        side = int(is_jet(operands[1]))
+        x, constant = operands[side], operands[1 - side]
+        own, other = list(product.labels[side]), list(product.labels[1 - side])
+        if is_jet(constant) or not x.dtype == constant.dtype == product.dtype:
+            return None
+        shared = [label for label in own if label in other]
+        if not shared or any(label in product.out for label in shared) or len(shared) == len(other):
+            return None
+        return MatrixForm(product, x, own, constant, other, context)
+
+    @property
+    def _groups(self) -> tuple[list[Any], list[Any], list[Any]]:
+        """The labels of the rows, the features and the columns."""
+        features = [label for label in self.own if label in self.other]
+        rows, columns = (
+            [label for label in side if label not in features] for side in (self.own, self.other)
+        )
+        return rows, features, columns
+
+    @property
+    def is_plain(self) -> bool:
+        rows, features, columns = self._groups
+        in_order = self.own == rows + features and list(self.product.out) == rows + columns
+        return in_order and len(features) == len(columns) == 1
+
+    def _kernel(self) -> jax.Array:
+        _, features, columns = self._groups
+        ordered = lax.transpose(self.constant, [*map(self.other.index, features + columns)])
+        return ordered.reshape(math.prod(self.product.shape(features)), -1)
+
+    def _flattened(self, x: Any) -> Any:
+        rows, features, _ = self._groups
+        shape = (*self.product.shape(rows), math.prod(self.product.shape(features)))
+        return x.transpose([*map(self.own.index, rows + features)]).reshape(shape)
+
+    def _unflattened(self, y: Any) -> Any:
+        rows, _, columns = self._groups
+        return y.reshape(self.product.shape(rows + columns)).transpose(
+            [*map((rows + columns).index, self.product.out)]
+        )
+
+    def as_product(self) -> Product:
+        x = self.x
+        if not self.is_plain:
+            x = JetArray(
+                self._flattened(x.value), (self._flattened(x.jacobian), linear(self._flattened, x.laplacian))
+            )
+        return Product(x, self._kernel(), self.product.precision, self.context)
+
+    def value(self) -> jax.Array:
+        if self.is_plain:
+            return self.as_product().value()
+        product = _times(self._flattened(self.x.value), self._kernel(), self.product.precision, self.context)
+        return self._unflattened(product)
+
+    def derive(self) -> Derivatives:
+        jacobian, laplacian = self.as_product().derive()
+        shape = jacobian.shape
+        return self._unflattened(jacobian), linear(
+            lambda lap: self._unflattened(jnp.broadcast_to(lap, shape)), laplacian
+        )

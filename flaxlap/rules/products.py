@@ -1,137 +1,131 @@
 """dot_general, with one side varying or both."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-from flaxlap.core import support
-from flaxlap.core.contract import Labels, contract
+from flaxlap.core.context import Context
+from flaxlap.core.contract import Labels
 from flaxlap.core.jacobian import Jacobian
-from flaxlap.core.jet import JetArray, MaybeArray, add, is_jet, linear, times
-from flaxlap.core.metric import Metric
+from flaxlap.core.jet import Derivatives, JetArray, add, is_jet, linear, value_of
 from flaxlap.core.registry import Call, rule_for
-from flaxlap.core.support import Shape
-from flaxlap.core.term import Term, take_slots
-
-# A product that pads the slots up to this factor still beats elementwise work on the unpadded ones.
-_PADDING_ALLOWED = 4
+from flaxlap.rules import dense
+from flaxlap.rules.contraction import Contraction
 
 
-def _place(array: Any, labels: Labels, out: Labels) -> Any:
-    """Orders the axes of data or an index as `out`. Axes that `out` lacks must have size 1."""
-    order = [labels.index(label) + 1 for label in out if label in labels]
-    moved = array.transpose(0, *order, *(axis for axis in range(1, array.ndim) if axis not in order))
-    return moved.reshape(len(array), *(array.shape[labels.index(x) + 1] if x in labels else 1 for x in out))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Contracted:
+    """A product of two operands. It waits, because the next product may not need its Jacobian."""
+
+    product: Contraction
+    operands: Sequence[Any]
+    context: Context
+
+    def transposed(self, permutation: Sequence[int]) -> "Contracted":
+        return dataclasses.replace(self, product=self.product.transposed(permutation))
+
+    def derive(self) -> Derivatives:
+        """L(a b) = L(a) b + a L(b) + 2 <J(a), W J(b)>."""
+        product = self.product
+        if (matrix_form := dense.MatrixForm.of(product, self.operands, self.context)) is not None:
+            return matrix_form.derive()
+        jacobian, laplacian = Jacobian(product.shape(product.out)), None
+        for side, x in enumerate(self.operands):
+            if is_jet(x):
+                own = product.between(product.labels[side], product.labels[1 - side], product.out)
+                parts = _one_sided(own, x, value_of(self.operands[1 - side]))
+                jacobian, laplacian = jacobian + parts[0], add(laplacian, parts[1])
+        if all(map(is_jet, self.operands)):
+            laplacian = add(
+                laplacian, product.of_jets(self.operands[0], self.operands[1], self.context.metric)
+            )
+        return jacobian, laplacian
 
 
-@dataclasses.dataclass(frozen=True)
-class Contraction:
-    """A product of two operands, numbered 0 and 1, with labelled axes."""
+def _one_sided(product: Contraction, x: JetArray, constant: jax.Array) -> Derivatives:
+    laplacian = linear(lambda lap: product.of_arrays(lap, constant), x.laplacian)
+    return product.of_jacobian(0, x.jacobian, constant), laplacian
 
-    labels: tuple[Labels, Labels]
-    out: Labels
-    sizes: dict[Hashable, int]
-    dtype: Any
-    precision: Any
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trilinear:
+    """Two products in a row, as one of three operands. Each Jacobian meets the other two's values joined."""
+
+    whole: Contraction  # for the sizes, the result's axes and the dtype
+    factors: Sequence[tuple[Any, Labels]]
+    context: Context
 
     @staticmethod
-    def of(numbers: Any, shapes: Sequence[Shape], dtype: Any, precision: Any) -> "Contraction":
-        summed, batch = numbers
-        labels = []
-        for side, shape in enumerate(shapes):
-            shared = {a: ("sum", i) for i, a in enumerate(summed[side])}
-            shared |= {a: ("batch", i) for i, a in enumerate(batch[side])}
-            labels.append([shared.get(axis, (f"free{side}", axis)) for axis in range(len(shape))])
-        sizes = dict(zip([*labels[0], *labels[1]], [*shapes[0], *shapes[1]]))
-        out = sorted(label for label in sizes if label[0] != "sum")
-        return Contraction((labels[0], labels[1]), out, sizes, dtype, precision)  # type: ignore[arg-type]
+    def of(outer: Contracted) -> "Trilinear | None":
+        """If an operand is a waiting product that is much larger than its own varying operands."""
+        for side, x in enumerate(outer.operands):
+            inner = x.recipe if is_jet(x) and x.is_pending else None
+            if not isinstance(inner, Contracted) or inner.product.dtype != outer.product.dtype:
+                continue
+            if any(is_jet(factor) and 2 * factor.value.size > x.value.size for factor in inner.operands):
+                continue
+            names = {label: ("inner", label) for label in inner.product.sizes}
+            names |= dict(zip(inner.product.out, outer.product.labels[side]))  # type: ignore[arg-type]
+            factors = [
+                (y, [names[label] for label in own]) for y, own in zip(inner.operands, inner.product.labels)
+            ]
+            factors.append((outer.operands[1 - side], outer.product.labels[1 - side]))  # type: ignore[arg-type]
+            sizes = outer.product.sizes | {names[label]: size for label, size in inner.product.sizes.items()}
+            fused = Trilinear(dataclasses.replace(outer.product, sizes=sizes), factors, outer.context)
+            if fused._largest_pair() <= x.value.size:
+                return fused
+        return None
 
-    def shape(self, labels: Labels) -> Shape:
-        return tuple(self.sizes[label] for label in labels)
+    def transposed(self, permutation: Sequence[int]) -> "Trilinear":
+        return dataclasses.replace(self, whole=self.whole.transposed(permutation))
 
-    def _contract(self, a: Any, a_labels: Labels, b: Any, b_labels: Labels, out: Labels) -> jax.Array:
-        return contract(a, a_labels, b, b_labels, out, self.dtype, self.precision, self.sizes)
+    def _pair(self, third: int) -> tuple[Contraction, Any, Any]:
+        """The product of the two other factors, down to the axes that the third or the result has."""
+        (a, left), (b, right) = (factor for i, factor in enumerate(self.factors) if i != third)
+        kept = [x for x in (*self.factors[third][1], *self.whole.out) if x in (*left, *right)]
+        return self.whole.between(left, right, list(dict.fromkeys(kept))), a, b
 
-    def _with_constant(self, side: int, term: Term, constant: jax.Array, out: Labels) -> Jacobian:
-        own = self.labels[side]
-        data = self._contract(term.data, ["slot", *own], constant, self.labels[1 - side], ["slot", *out])
-        return Jacobian.of(self.shape(out), [Term(data, _place(term.index, own, out))])
+    def value(self) -> jax.Array:
+        third = next(i for i, (x, _) in enumerate(self.factors) if is_jet(x))
+        (x, labels), (pair, a, b) = self.factors[third], self._pair(third)
+        last = self.whole.between(labels, pair.out, self.whole.out)
+        return last.of_arrays(x.value, pair.of_arrays(value_of(a), value_of(b)))
 
-    def of_term(self, side: int, term: Term, constant: jax.Array) -> Jacobian:
-        """The Jacobian of the product, where `term` is on the given side and `constant` on the other."""
-        own = self.labels[side]
-        moving = [axis for axis in support.varying_axes(term.index) if own[axis] not in self.out]
-        if not moving:
-            return self._with_constant(side, term, constant, self.out)
-        steady = support.agrees_along(term.index, moving)
-        if steady.any() and not steady.all():
-            slots = [np.flatnonzero(mask).reshape(-1, *[1] * len(own)) for mask in (steady, ~steady)]
-            first, second = (Term(take_slots(term.data, s), term.index[s.ravel()]) for s in slots)
-            return self.of_term(side, first, constant) + self.of_term(side, second, constant)
-        union = len(support.union_along(term.index, moving))
-        unfolded = term.width * math.prod(term.index.shape[axis + 1] for axis in moving)
-        if union <= _PADDING_ALLOWED * term.width < unfolded or unfolded > _PADDING_ALLOWED * union:
-            return self._with_constant(side, term.constant_along(moving), constant, self.out)
-        # Each summand has inputs of its own, so the summed axes turn into slots.
-        apart = self._with_constant(side, term, constant, [*(own[axis] for axis in moving), *self.out])
-        return apart.sum(range(len(moving)))
+    def _largest_pair(self) -> int:
+        pairs = [self._pair(third)[0] for third in range(3)]
+        return max(math.prod(pair.shape(pair.out)) for pair in pairs)
 
-    def of_jacobian(self, side: int, jacobian: Jacobian, constant: jax.Array) -> Jacobian:
-        parts = (self.of_term(side, term, constant) for term in jacobian.compact().terms)
-        return sum(parts, Jacobian(self.shape(self.out)))
-
-    def cross(self, a: Term, b: Term, metric: Metric) -> MaybeArray:
-        """sum_kl W[a.index[k], b.index[l]] product(a.data[k], b.data[l])."""
-        axes = list(self.sizes)
-        left, right = (
-            Term(_place(t.data, own, axes), _place(t.index, own, axes)) for t, own in zip((a, b), self.labels)
-        )
-        if not metric.couples(left.index, right.index):
-            return None
-
-        def varies_alone(term: Term, other: Labels) -> bool:
-            return any(axes[axis] not in other for axis in support.varying_axes(term.index))
-
-        spreads = varies_alone(left, self.labels[1]), varies_alone(right, self.labels[0])
-        if all(spreads) and left.width * right.width <= metric.size:
-            # Lowering would copy one side for each position of the other; pair the slots instead.
-            block = metric.block(
-                left.index, right.index, np.finfo(np.result_type(self.dtype, np.float32)).dtype
-            )
-            kept = [x for x, size in zip(axes, block.shape[2:]) if size > 1 and x not in self.out]
-            paired = ["k", "l", *kept, *self.out]
-            pairs = self._contract(left.data, ["k", *axes], right.data, ["l", *axes], paired)
-            return contract(block, ["k", "l", *axes], pairs, paired, self.out, self.dtype, self.precision)
-        if all(spreads):
-            right = right.constant_along(i for i, x in enumerate(axes) if x not in self.labels[0])
-            spreads = True, False
-        if any(spreads):
-            kept_term, moved = (right, left) if spreads[0] else (left, right)
-        else:
-            kept_term, moved = metric.choose_side(left, right)
-        lowered = metric.lower(moved, kept_term.index)
-        return self._contract(kept_term.data, ["k", *axes], lowered, ["k", *axes], self.out)
+    def derive(self) -> Derivatives:
+        jacobian, laplacian = Jacobian(self.whole.shape(self.whole.out)), None
+        for third, (x, labels) in enumerate(self.factors):
+            pair, a, b = self._pair(third)
+            last = self.whole.between(labels, pair.out, self.whole.out)
+            if is_jet(x):
+                parts = _one_sided(last, x, pair.of_arrays(value_of(a), value_of(b)))
+                jacobian, laplacian = jacobian + parts[0], add(laplacian, parts[1])
+            if is_jet(a) and is_jet(b) and (crossed := pair.of_jets(a, b, self.context.metric)) is not None:
+                laplacian = add(laplacian, last.of_arrays(value_of(x), crossed))
+        return jacobian, laplacian
 
 
 @rule_for("dot_general")
 def product_rule(call: Call) -> Any:
-    """L(a b) = L(a) b + a L(b) + 2 <J(a), W J(b)>."""
-    value, values, p = call.primal(), call.values, call.params
-    if any(np.prod(x.shape) == 0 for x in values):
-        return value
-    product = Contraction.of(p["dimension_numbers"], [x.shape for x in values], value.dtype, p["precision"])
-    jacobian, laplacian = Jacobian(value.shape), None
-    for side, x in enumerate(call.args):
-        if is_jet(x):
-            jacobian += product.of_jacobian(side, x.jacobian, values[1 - side])
-            replaced = lambda lap, side=side: call.bind(*values[:side], lap, *values[side + 1 :])
-            laplacian = add(laplacian, linear(replaced, x.laplacian))
-    if len(call.jets) == 2:
-        left, right = (jet.jacobian.compact().terms for jet in call.jets)
-        crossed = add(*(product.cross(a, b, call.context.metric) for a in left for b in right))
-        laplacian = add(laplacian, times(crossed, 2))
-    return JetArray(value, (jacobian, laplacian))
+    p, shapes = call.params, [x.shape for x in call.values]
+    if 0 in itertools.chain(*shapes):
+        return call.primal()
+    operands = [x if is_jet(x) else jnp.asarray(x) for x in call.args]
+    dtype = call.equation.outvars[0].aval.dtype
+    product = Contraction.of(p["dimension_numbers"], shapes, dtype, p["precision"], call.context.kernels)
+    waiting = Contracted(product, operands, call.context)
+    if trilinear := Trilinear.of(waiting):
+        return JetArray(trilinear.value() if p["out_sharding"] is None else call.primal(), trilinear)
+    form = dense.MatrixForm.of(product, operands, call.context)
+    if form is None:
+        return JetArray(call.primal(), waiting)
+    value = form.value() if p["out_sharding"] is None else call.primal()
+    return JetArray(value, form.as_product() if form.is_plain else waiting)

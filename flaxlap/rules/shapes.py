@@ -30,15 +30,38 @@ def reshape(call: Call) -> Any:
     return _rearranged(call, value, jacobian.reshape(value.shape))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Repeated:
+    """A broadcast of `base`, which has the same rank. A matrix product takes `base` instead."""
+
+    base: JetArray
+
+    def derive(self) -> Derivatives:
+        return self.base.derivatives
+
+
+def _repeated(value: jax.Array, x: JetArray, shape: Sequence[int]) -> JetArray:
+    """`x`, reshaped to `shape` and broadcast to `value`."""
+    if x.shape != tuple(shape):
+        laplacian = linear(lambda lap: lap.reshape(shape), x.laplacian)
+        x = JetArray(x.value.reshape(shape), (x.jacobian.reshape(tuple(shape)), laplacian))
+    return x if x.shape == value.shape else JetArray(value, Repeated(x))
+
+
 @rule_for("broadcast_in_dim")
 def broadcast(call: Call) -> Any:
-    value, axes = call.primal(), call.params["broadcast_dimensions"]
-    jacobian = call.args[0].jacobian.transpose(np.argsort(axes).tolist())
-    return _rearranged(call, value, jacobian.place_axes(value.shape, sorted(axes)))
+    value, x, axes = call.primal(), call.args[0], list(call.params["broadcast_dimensions"])
+    if axes != sorted(axes):
+        jacobian = x.jacobian.transpose(np.argsort(axes).tolist())
+        return _rearranged(call, value, jacobian.place_axes(value.shape, sorted(axes)))
+    return _repeated(value, x, [dict(zip(axes, x.shape)).get(axis, 1) for axis in range(value.ndim)])
 
 
 @rule_for("transpose")
 def transpose(call: Call) -> Any:
+    x = call.args[0]
+    if x.is_pending and hasattr(x.recipe, "transposed"):
+        return JetArray(call.primal(), x.recipe.transposed(call.params["permutation"]))
     return _rearranged(call, call.primal(), call.args[0].jacobian.transpose(call.params["permutation"]))
 
 
@@ -54,6 +77,8 @@ def reverse(call: Call) -> Any:
 @rule_for("tile")
 def tile(call: Call) -> Any:
     value, x = call.primal(), call.args[0]
+    if all(1 in pair for pair in zip(call.params["reps"], x.shape)):
+        return _repeated(value, x, x.shape)
     interleaved = tuple(itertools.chain(*zip(call.params["reps"], x.shape)))
     jacobian = x.jacobian.place_axes(interleaved, range(1, 2 * x.ndim, 2))
     return _rearranged(call, value, jacobian.reshape(value.shape))

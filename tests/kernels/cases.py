@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap.kernels.attention import attention
-from flaxlap.kernels.dense import dense
+from flaxlap.kernels.dense import dense, product
 from flaxlap.kernels.elementwise import elementwise
+from flaxlap.kernels.grouped import grouped
 from flaxlap.kernels.norm import layer_norm, rms_norm
 from flaxlap.kernels.slogdet import slogdet
 
@@ -16,6 +17,8 @@ _NORM = dict(jacobian="kro", unit="ro", inverse="r1", laplacian="ro", scale="ro"
 AXES = {
     dense: dict(jacobian="krf", kernel="fo", laplacian="rf", side_jacobian="kre", side_kernel="eo")
     | dict(jacobian_offset="kro", laplacian_offset="ro", **_ACTIVATION),
+    product: dict(rows="rf", kernel="fo"),
+    grouped: dict(jacobian="kgf", kernel="gfo"),
     elementwise: dict(jacobian="kro", laplacian="ro", **_ACTIVATION),
     layer_norm: _NORM,
     rms_norm: _NORM,
@@ -25,7 +28,16 @@ AXES = {
     | dict(bias_jacobian="khnm", bias_laplacian="hnm", mask="hnm", diagonal="k"),
     slogdet: dict(matrix="gnn", jacobian="kgnn", laplacian="gnn", diagonal="k"),
 }
-_REQUIRED = {dense: 2, elementwise: 2, layer_norm: 3, rms_norm: 3, attention: 10, slogdet: 2}
+_REQUIRED = {
+    dense: 2,
+    grouped: 2,
+    product: 2,
+    elementwise: 2,
+    layer_norm: 3,
+    rms_norm: 3,
+    attention: 10,
+    slogdet: 2,
+}
 
 # name -> (op, sizes, optional operands); "name:r" shares that operand along r.
 CASES = {
@@ -40,6 +52,9 @@ CASES = {
     ),
     "dense_gram": (dense, dict(k=23, r=3, f=9, o=21), "laplacian jacobian_offset first second gram"),
     "dense_many_slots": (dense, dict(k=203, r=2, f=40, o=67), "first second gram:r"),
+    "product": (product, dict(r=131, f=23, o=50), ""),
+    "grouped_ragged": (grouped, dict(k=13, g=5, f=7, o=21), ""),
+    "grouped_whole": (grouped, dict(k=3, g=2, f=8, o=16), ""),
     "elementwise_bare": (elementwise, dict(k=1, r=1, o=1), ""),
     "elementwise_plain": (elementwise, dict(k=9, r=6, o=77), "second laplacian"),
     "elementwise_masked": (elementwise, dict(k=4, r=33, o=16), "second keep diagonal:r"),
@@ -83,7 +98,7 @@ def _draw(rng, name, shape):
 
 def operands(case, dtype, batch=(), shared=()):
     """The op and its operands, each with the leading axes `batch` unless it is named in `shared`."""
-    op, sizes, optional = CASES[case]
+    op, sizes, optional = CASES[case] if isinstance(case, str) else case
     rng = np.random.default_rng(0)
     arrays = {}
     for word in [*op.operands[: _REQUIRED[op]], *optional.split()]:

@@ -1,10 +1,12 @@
 """The jet of softmax attention, for a diagonal metric."""
 
 import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
+from flaxlap.core.support import Shape
 from flaxlap.kernels.op import Op
 from flaxlap.kernels.weights import HIGHEST
 
@@ -59,6 +61,13 @@ def reference(
     return _mix(moved, value) + _mix(probabilities, value_jacobian), laplacian
 
 
+def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
+    # kMaxKeys and kMaxWidth in cuda.cu: a block holds all the keys in shared memory.
+    return all(
+        keys <= 64 and heads * depth <= 2**24 for keys, heads, depth in (shapes["key"], shapes["value"])
+    )
+
+
 attention = Op(
     "attention",
     (
@@ -67,5 +76,5 @@ attention = Op(
         *("bias_jacobian", "bias_laplacian", "mask", "diagonal"),
     ),
     reference,
-    accepts={"cpu": lambda shapes: True},
+    accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
 )

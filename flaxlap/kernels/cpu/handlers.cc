@@ -47,6 +47,10 @@ Work WorkOf(const ElementwiseCall<T>& c) {
   return {c.rows, (c.slots + 1.0) * c.features * (16 + (c.gram ? c.slots / 2 : 0))};
 }
 template <class T>
+Work WorkOf(const GroupedCall<T>& c) {
+  return {c.groups, (c.slots + 1.0) * c.outputs * (c.inputs + 16)};
+}
+template <class T>
 Work WorkOf(const NormCall<T>& c) {
   return {c.rows, (c.slots + 1.0) * c.features * 24};
 }
@@ -63,11 +67,21 @@ Work WorkOf(const SlogdetCall<T>& c) {
 constexpr double kCostPerThread = 1 << 20;
 constexpr int64_t kRangesPerThread = 8;
 
+// The call whose kernel does the work.
+template <class Call>
+struct Served {
+  using Type = Call;
+};
+template <class T>
+struct Served<ProductCall<T>> {
+  using Type = DenseCall<T>;
+};
+
 // Finished by whichever thread ends the last task, so that no thread ever waits for another.
 template <class Call>
 struct Job {
   Call call;
-  Kernel<Call> kernel;
+  Kernel<typename Served<Call>::Type> kernel;
   int64_t count, step;
   std::atomic<int64_t> next{0}, done{0};
   std::atomic<bool> out_of_memory{false};
@@ -105,7 +119,7 @@ ffi::Future Launch(const char* op, ffi::ThreadPool pool, ffi::RemainingArgs args
     return future;
   }
   const Work work = WorkOf(job->call);
-  job->kernel = std::get<Kernel<Call>>(std::get<KernelsFor<T>>(ChosenKernels()));
+  job->kernel = std::get<decltype(job->kernel)>(std::get<KernelsFor<T>>(ChosenKernels()));
   job->count = job->call.batch.count() * work.tasks;
   const double worthwhile = std::min<double>(job->count * work.cost / kCostPerThread, job->count);
   const int64_t threads = std::max<int64_t>(1, std::min<double>(worthwhile, pool.num_threads()));
@@ -139,6 +153,8 @@ using RmsNormCall = NormCallOf<T, false>;
 #pragma GCC visibility push(default)
 
 FLAXLAP_HANDLER(dense, DenseCall);
+FLAXLAP_HANDLER(product, ProductCall);
+FLAXLAP_HANDLER(grouped, GroupedCall);
 FLAXLAP_HANDLER(elementwise, ElementwiseCall);
 FLAXLAP_HANDLER(layer_norm, LayerNormCall);
 FLAXLAP_HANDLER(rms_norm, RmsNormCall);

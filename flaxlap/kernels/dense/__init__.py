@@ -53,3 +53,11 @@ dense = Op(
     accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
     composition=_with_elementwise_kernel,
 )
+
+# rows[R, F] @ kernel[F, O]. XLA's CPU product is several times slower on the few rows of a chunk.
+product = Op(
+    "product",
+    ("rows", "kernel"),
+    lambda rows, kernel: (_product(rows, kernel),),
+    accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
+)

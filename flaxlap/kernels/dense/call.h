@@ -37,6 +37,21 @@ struct DenseCall {
   }
 };
 
+// A bare product: one slot, and no Laplacian.
+template <class T>
+struct ProductCall : DenseCall<T> {
+  static constexpr int kFirstResultRank = 2;
+
+  template <class Reader>
+  void Read(Reader& in) {
+    this->slots = 1;
+    this->jacobian = in.Required("rows", {this->rows, this->inputs});
+    this->kernel = in.Required("kernel", {this->inputs, this->outputs});
+    this->out_jacobian = in.Result("result 0", {this->rows, this->outputs});
+    this->batch = in.batch();
+  }
+};
+
 }  // namespace flaxlap
 
 #endif  // FLAXLAP_KERNELS_DENSE_CALL_H_

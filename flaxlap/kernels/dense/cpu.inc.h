@@ -89,6 +89,11 @@ class DenseWorker {
     const int64_t sample = task / call_.rows, row = task % call_.rows, outputs = call_.outputs,
                   slots = call_.slots;
     const Panels<T> product = product_;
+    if (!call_.out_laplacian) {
+      T* out = call_.out_jacobian.at(call_.batch, sample) + row * outputs;
+      ForVectors<T>(outputs, [=](int64_t i, auto part) { Store(out + i, Load(product.at(top, i)), part); });
+      return;
+    }
     if (const T* offset = call_.jacobian_offset.at(call_.batch, sample)) {
       const bool shared = call_.jacobian_offset.shared;
       for (int64_t k = 0; k < slots; ++k)

@@ -1,8 +1,11 @@
 """The jet of an elementwise function g: one pass scales J and sums its squares."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 
+from flaxlap.core.support import Shape
 from flaxlap.kernels.op import Op
 from flaxlap.kernels.weights import lowered
 
@@ -26,9 +29,14 @@ def reference(
     return jnp.where(keep[None], scaled, 0), jnp.where(keep, total, 0)
 
 
+def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
+    # With more slots, cuBLAS applies a gram faster.
+    return "gram" not in shapes or shapes["jacobian"][0] <= 16
+
+
 elementwise = Op(
     "elementwise",
     ("jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram"),
     reference,
-    accepts={"cpu": lambda shapes: True},
+    accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
 )

@@ -1,10 +1,12 @@
 """The jets of layer and RMS normalisation over the last axis."""
 
 import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
+from flaxlap.core.support import Shape
 from flaxlap.kernels.op import Op
 from flaxlap.kernels.weights import lowered
 
@@ -40,12 +42,17 @@ def _reference(
     return (out, total) if scale is None else (out * scale[None], total * scale)
 
 
+def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
+    # A block holds a row in its registers.
+    return "gram" not in shapes and shapes["unit"][1] <= 1024
+
+
 def _op(name: str, centred: bool) -> Op:
     return Op(
         name,
         ("jacobian", "unit", "inverse", "laplacian", "scale", "diagonal", "gram"),
         functools.partial(_reference, centred),
-        accepts={"cpu": lambda shapes: "gram" not in shapes},
+        accepts={"cpu": lambda shapes: "gram" not in shapes, "cuda": _fits_cuda},
     )
 
 

@@ -1,8 +1,11 @@
 """The jet of the log-determinant of G matrices, for a diagonal metric."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 
+from flaxlap.core.support import Shape
 from flaxlap.kernels.op import Op
 from flaxlap.kernels.weights import HIGHEST
 
@@ -27,9 +30,13 @@ def reference(
     return sign, logarithm, jnp.trace(moved, axis1=-2, axis2=-1), total
 
 
+def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
+    return shapes["matrix"][1] <= 64  # kMaxSize in cuda.cu
+
+
 slogdet = Op(
     "slogdet",
     ("matrix", "jacobian", "laplacian", "diagonal"),
     reference,
-    accepts={"cpu": lambda shapes: True},
+    accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
 )
