@@ -49,7 +49,7 @@ wheel(
         "LICENSE",
         "README.md",
     ],
-    library = "//flaxlap",
+    library = "//flaxlap:with_cuda",
     licenses = {"//third_party/cuda:license": "LICENSE.cuda-runtime"},
     platform = "manylinux_2_17_x86_64",
     pyproject = "pyproject.toml",

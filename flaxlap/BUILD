@@ -46,15 +46,12 @@ py_library(
 
 py_library(
     name = "without_kfac",
-    data = [
-        "//flaxlap/kernels:cpu",
-        "//flaxlap/kernels:cuda",
-    ],
+    data = ["//flaxlap/kernels:cpu"],
     visibility = ["//visibility:public"],
     deps = [":python"],
 )
 
-# What the wheel holds.
+# What pip installs.
 py_library(
     name = "flaxlap",
     visibility = ["//visibility:public"],
@@ -62,4 +59,12 @@ py_library(
         ":without_kfac",
         "//flaxlap/kfac",
     ],
+)
+
+# What the wheel holds.
+py_library(
+    name = "with_cuda",
+    data = ["//flaxlap/kernels:cuda"],
+    visibility = ["//:__pkg__"],
+    deps = [":flaxlap"],
 )

@@ -14,7 +14,7 @@ pytest_tests(
         ["**/*_test.py"],
         exclude = ["emulation_test.py"],
     ),
-    data = HELPERS,
+    data = HELPERS + ["//flaxlap/kernels:cuda"],
     deps = ["//flaxlap:without_kfac"],
 )
 
