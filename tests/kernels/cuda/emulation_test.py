@@ -1,0 +1,101 @@
+"""The CUDA kernels' own source, run on the host under ASan and TSan, against the references."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from flaxlap.kernels.elementwise import elementwise
+from tests.kernels import cases
+from tests.kernels.cuda import emulator, shapes
+
+SHARED = ("scale", "diagonal", "value")
+
+
+def assert_emulation_agrees(sanitizer, op, arrays, expected, dtype):
+    narrow = {name: x if x.dtype == bool else x.astype(dtype) for name, x in arrays.items()}
+    actual = emulator.call(sanitizer, op, narrow, [np.empty(x.shape, dtype) for x in expected])
+    cases.assert_agree(actual, expected, dtype)
+
+
+@functools.cache
+def problem(case, batch):
+    """Operands that both dtypes hold exactly, so that one reference serves both."""
+    op, arrays = cases.operands(shapes.CASES[case], np.float32, batch, SHARED)
+    expected = cases.reference(op, arrays, len(batch), SHARED)
+    return op, {n: x[(None,) * len(batch)] if n in SHARED else x for n, x in arrays.items()}, expected
+
+
+# The barriers do not depend on the dtype, and the addresses do.
+@pytest.mark.parametrize(
+    ("sanitizer", "dtype"), [("asan", "float32"), ("asan", "float64"), ("tsan", "float32")]
+)
+@pytest.mark.parametrize("case", shapes.CASES)
+def test_matches_reference(case, sanitizer, dtype):
+    assert_emulation_agrees(sanitizer, *problem(case, (2,)), dtype)
+
+
+@pytest.mark.parametrize("batch", [(), (2, 3)], ids=["asan-no_vmap", "asan-two_vmaps"])
+@pytest.mark.parametrize(
+    "case", ["elementwise_masked", "rms_norm_scaled", "attention_shared", "slogdet_small"]
+)
+def test_batch_axes(case, batch):
+    assert_emulation_agrees("asan", *problem(case, batch), np.float32)
+
+
+def test_masks_drop_nan_asan():
+    op, arrays = cases.operands("elementwise_masked", np.float32)
+    arrays["jacobian"][:, ~arrays["keep"]] = np.nan
+    assert_emulation_agrees("asan", op, arrays, cases.reference(op, arrays), np.float32)
+    op, arrays = cases.operands("attention_cross", np.float32)
+    arrays["bias_jacobian"][:, ~arrays["mask"]] = arrays["bias_laplacian"][~arrays["mask"]] = np.nan
+    assert_emulation_agrees("asan", op, arrays, cases.reference(op, arrays), np.float32)
+
+
+def test_singular_and_nan_matrices_asan():
+    op, arrays = cases.operands("slogdet_small", np.float64)
+    arrays["matrix"][1, :, 2] = 0
+    arrays["matrix"][2, 3, 3] = np.nan
+    expected = jax.device_get(cases.reference(op, arrays))
+    sign, logarithm, _, laplacian = emulator.call("asan", op, arrays, expected)
+    assert sign[1] == 0 and logarithm[1] == -np.inf and np.isnan(logarithm[2])
+    np.testing.assert_allclose(laplacian[[0, 3, 4]], expected[3][[0, 3, 4]])
+
+
+@pytest.mark.parametrize("case", shapes.TOO_LARGE)
+def test_declined_shape_is_an_error_asan(case):
+    op, arrays = cases.operands(shapes.TOO_LARGE[case], np.float64)
+    results = [np.empty(x.shape) for x in jax.eval_shape(op.reference, **arrays)]
+    with pytest.raises(emulator.Failure, match="too many"):
+        emulator.call("asan", op, arrays, results)
+
+
+FAULTS = ["none", "no_barrier", "shuffle_as_barrier", "blocks_overlap", "overrun", "no_wait", "bad_launch"]
+
+
+def reverses(sanitizer, fault):
+    """Whether the kernel of emulation/planted.h does its job."""
+    x = np.tile(np.arange(64.0), (1, FAULTS.index(fault) + 1, 1))
+    out, _ = emulator.call(sanitizer, elementwise, dict(jacobian=x, first=x[0]), [x, x[0]], "planted")
+    return np.array_equal(out[0, 0], x[0, 0, ::-1])
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "fault", "report"),
+    [
+        ("tsan", "no_barrier", "data race"),
+        ("tsan", "shuffle_as_barrier", "data race"),
+        ("tsan", "blocks_overlap", "data race"),
+        ("asan", "overrun", "heap-buffer-overflow"),
+        ("asan", "bad_launch", "could not be launched: invalid argument"),
+    ],
+)
+def test_planted_fault_is_reported(sanitizer, fault, report):
+    assert reverses(sanitizer, "none")
+    with pytest.raises(emulator.Failure, match=report):
+        reverses(sanitizer, fault)
+
+
+def test_copy_that_is_not_awaited_gives_wrong_numbers_asan():
+    assert not reverses("asan", "no_wait")
