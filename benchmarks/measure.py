@@ -117,3 +117,10 @@ def median_errors(results: Sequence[Any], exact: Sequence[np.ndarray]) -> list[f
 def table(rows: Sequence[Mapping[str, Any]]) -> str:
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def out_of_memory(error: Exception) -> str:
+    """The table's entry for a program that does not fit. Any other error is raised."""
+    if "RESOURCE_EXHAUSTED" not in str(error):
+        raise error
+    return "no memory"
