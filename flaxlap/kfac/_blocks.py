@@ -76,9 +76,10 @@ class Kronecker:
 
 
 def block_of(use: Use, shapes: Sequence[Shape]) -> Kronecker | None:
-    """The block that this use alone calls for; None if it takes only a part of the features."""
+    """The block that this use alone calls for; None if it is complex, or takes a part of the features."""
     kernel, product, shape = use.kernel, use.product, shapes[use.kernel.index]
-    if any(kernel.value.shape[a] != shape[kernel.axes[a]] for a in product.in_axes + product.out_axes):
+    partial = any(kernel.value.shape[a] != shape[kernel.axes[a]] for a in product.in_axes + product.out_axes)
+    if partial or jnp.iscomplexobj(use.x) or not jnp.issubdtype(use.y.dtype, jnp.floating):
         return None
     ins, outs = (tuple(kernel.axes[a] for a in axes) for axes in (product.in_axes, product.out_axes))
     block = Kronecker(product.kind, kernel.index, None, shape, ins, outs, product.groups, use.manual)

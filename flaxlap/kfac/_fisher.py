@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -31,8 +31,8 @@ class Parts(NamedTuple):
 def split(model: Any, wrt: Any) -> Parts:
     if not isinstance(model, nnx.Module):
         raise errors.ArgumentTypeError(
-            f"K-FAC got a {type(model).__name__} for a model at {errors.source_line()}. Pass an `nnx.Module`; "
-            "for other models use `flaxlap.kfac.kfac_jax`."
+            f"K-FAC got a {type(model).__name__} for a model at {errors.source_line()}. Pass an "
+            "`nnx.Module`; for other models use `flaxlap.kfac.kfac_jax`."
         )
     return Parts(*nnx.split(_compat.with_plain_variables(model), wrt, ..., graph=True))
 

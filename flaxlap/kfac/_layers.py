@@ -103,10 +103,8 @@ def _conv(layer: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
 
     def convolve(padded: jax.Array, kernel: jax.Array, *geometry: Any, **options: Any) -> jax.Array:
         layout = {name: options[name] for name in ("lhs_dilation", "rhs_dilation", "dimension_numbers")}
-        window = kernel.shape[:-2]
-        patches.append(
-            lax.conv_general_dilated_patches(padded, window, *geometry, **layout, precision="highest")
-        )
+        layout["precision"] = lax.Precision.HIGHEST
+        patches.append(lax.conv_general_dilated_patches(padded, kernel.shape[:-2], *geometry, **layout))
         return lax.conv_general_dilated(padded, kernel, *geometry, **options)
 
     copy.conv_general_dilated = convolve

@@ -104,6 +104,7 @@ class Preconditioner:
     def nest(self, entries: dict[int, Any]) -> Any:
         return nnx.traversals.unflatten_mapping({self.layout.paths[i]: x for i, x in entries.items()})
 
+    @functools.partial(jax.jit, static_argnums=0)  # one program, not one for each shape
     def init(self) -> State:
         layout, start = self.layout, float(self.identity_init)
         entries = {

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from flaxlap.core import registry
 from flaxlap.kernels.op import jvp_through
 
 
@@ -42,6 +43,7 @@ mlir.register_lowering(claim_p, lambda _, *xs: list(xs))
 batching.primitive_batchers[claim_p] = lambda xs, dims: (claim_p.bind(*xs), dims)
 # A derivative of the layer uses the kernel in ways that no tag sees, so the claim lapses.
 ad.primitive_jvps[claim_p] = lambda xs, tangents: (list(xs), list(tangents))
+registry.set_rule(claim_p, lambda call: list(call.args))
 
 tag_p = Primitive("flaxlap_kfac_tag")
 tag_p.def_impl(lambda y, *_, **__: y)
@@ -82,7 +84,7 @@ def _moments(x: jax.Array, g: jax.Array, like: Moments) -> Moments:
     def gram(v: jax.Array) -> jax.Array:
         return jnp.einsum("rsi,rsj->sij", v, v, precision="highest")
 
-    if jnp.issubdtype(x.dtype, jnp.integer):
+    if like.inputs.ndim < like.outputs.ndim:  # x holds the indices of one-hot rows
         counts = jnp.zeros_like(like.inputs).reshape(blocks, -1)
         inputs = counts.at[jnp.arange(blocks)[None], x[..., 0]].add(live.astype(dtype))
     else:
@@ -110,3 +112,4 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, depth: int, product
 
 batching.primitive_batchers[tag_p] = _batch
 ad.primitive_jvps[tag_p] = _jvp
+registry.set_rule(tag_p, lambda call: call.args[0])
