@@ -52,19 +52,26 @@ HUGE = {
 }
 
 
-@pytest.mark.parametrize("case", HUGE)
-def test_past_2_to_the_31_items(case):
+def test_past_2_to_the_31_items():
+    """One test for all ops, so that parallel workers never hold several such arrays."""
+    memory = jax.devices()[0].memory_stats()
+    if memory and memory.get("bytes_limit", np.inf) < 28e9:
+        pytest.skip("needs 28 GB of device memory")
+    for case in HUGE.values():
+        check_last_slot(*case)
+
+
+def check_last_slot(op, sizes, optional):
     """Repeats one slot, and compares the last slot of the last sample with a call of that size."""
-    if jax.devices()[0].memory_stats()["bytes_limit"] < 32e9:
-        pytest.skip("needs 32 GB of device memory")
-    op, sizes, optional = HUGE[case]
     _, one = cases.operands((op, sizes | dict(k=1), optional), np.float32)
     slotted = [name for name in one if "jacobian" in name]
 
     @jax.jit
     def last_slot(one):
         factors = jnp.linspace(0, 1, 3 * sizes["k"], dtype=np.float32).reshape(3, -1)
-        huge = {name: jnp.tensordot(factors, one[name][0], 0, precision="highest") for name in slotted}
+        huge = {
+            name: jnp.expand_dims(factors, range(2, one[name].ndim + 1)) * one[name][0] for name in slotted
+        }
         results = jax.vmap(lambda own: op("native", **one | own))(huge)
         return results[-2][-1, -1]
 

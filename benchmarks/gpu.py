@@ -1,0 +1,77 @@
+"""Runs the kernel tests and both benchmarks on a GPU, and writes the tables.
+
+python benchmarks/gpu.py [--out=gpu.md] [--sanitize]
+
+It measures the flaxlap that is installed, with the extras `test` and `benchmark`.
+"""
+
+import argparse
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+ROOT = pathlib.Path(__file__).parents[1]
+TESTS = [f"tests/kernels/{name}_test.py" for name in ("ops", "cuda/device", "cuda/self_check")]
+SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
+
+_DESCRIBE = """
+import jax, sys
+from flaxlap.kernels import library
+if jax.default_backend() != "gpu":
+    sys.exit("JAX finds no GPU. Install jax[cuda13] on a machine that has one.")
+if library.load("cuda") is None:
+    sys.exit(f"{library.__file__} has no CUDA library beside it. Install the wheel.")
+print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}.")
+"""
+
+
+def _run(folder: str, *command: str, **variables: str) -> str:
+    """The command's output. A failure ends this program too."""
+    start = time.perf_counter()
+    done = subprocess.run(command, cwd=folder, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
+    print(f"{done.stdout}[{time.perf_counter() - start:.0f} s]\n", flush=True)
+    if done.returncode:
+        sys.exit(done.returncode)
+    return done.stdout.strip()
+
+
+def _test(folder: str, *arguments: str, under: tuple[str, ...] = ()) -> str:
+    """The summary line. The workers share the GPU, so each takes only the memory that it needs."""
+    workers = str(min(8, os.cpu_count() or 1))
+    command = [*under, sys.executable, "-m", "pytest", "-q", "-n", workers, *arguments]
+    output = _run(folder, *command, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    return next(line for line in reversed(output.splitlines()) if " passed" in line)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=pathlib.Path, default="gpu.md", help="where the tables go")
+    parser.add_argument("--sanitize", action="store_true", help="run only compute-sanitizer")
+    options = parser.parse_args()
+    # In the checkout, its own flaxlap would hide the installed one.
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("tests", "benchmarks"):
+            shutil.copytree(ROOT / name, pathlib.Path(folder, name))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        parts = [_run(folder, sys.executable, "-c", _DESCRIBE)]
+        if options.sanitize:
+            for tool in SANITIZER_TOOLS:
+                # JAX probes the driver with calls that fail by design.
+                sanitizer = ("compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=flaxlap")
+                sanitizer += ("--error-exitcode=1", "--target-processes=all", "--report-api-errors=no")
+                summary = _test(folder, f"{TESTS[1]}::test_kernel_matches_reference", under=sanitizer)
+                parts.append(f"compute-sanitizer {tool}: no errors; {summary}.")
+        else:
+            parts.append(f"Kernel tests: {_test(folder, *TESTS)}.")
+            parts += [
+                _run(folder, sys.executable, "-m", f"benchmarks.gpu_{x}") for x in ("models", "kernels")
+            ]
+    options.out.write_text("\n\n".join(parts) + "\n")
+
+
+if __name__ == "__main__":
+    main()
