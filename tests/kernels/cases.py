@@ -19,7 +19,7 @@ AXES = {
     | dict(jacobian_offset="kro", laplacian_offset="ro", **_ACTIVATION),
     product: dict(rows="rf", kernel="fo"),
     grouped: dict(jacobian="kgf", kernel="gfo"),
-    elementwise: dict(jacobian="kro", laplacian="ro", **_ACTIVATION),
+    elementwise: dict(jacobian="kro", laplacian="ro", offset="kro", **_ACTIVATION),
     layer_norm: _NORM,
     rms_norm: _NORM,
     attention: dict(probabilities="hnm", query="nhd", key="mhd", value="mhe")

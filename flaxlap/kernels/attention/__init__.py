@@ -62,8 +62,10 @@ def reference(
 
 
 def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
+    known = {"probabilities", "bias_jacobian", "bias_laplacian", "mask", "diagonal"}
+    known |= {x + part for x in ("query", "key", "value") for part in ("", "_jacobian", "_laplacian")}
     # kMaxKeys and kMaxWidth in cuda.cu: a block holds all the keys in shared memory.
-    return all(
+    return shapes.keys() <= known and all(
         keys <= 64 and heads * depth <= 2**24 for keys, heads, depth in (shapes["key"], shapes["value"])
     )
 

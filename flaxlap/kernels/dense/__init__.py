@@ -28,13 +28,13 @@ def _compose(
     out = _product(jacobian, kernel)
     if side_jacobian is not None and side_kernel is not None:
         out += _product(side_jacobian, side_kernel)
-    if jacobian_offset is not None:
-        out += jacobian_offset
     total = laplacian_offset
     if laplacian is not None:
         total = _product(laplacian, kernel) if total is None else total + _product(laplacian, kernel)
     if activation:
-        return activate(jacobian=out, laplacian=total, **activation)
+        return activate(jacobian=out, laplacian=total, offset=jacobian_offset, **activation)
+    if jacobian_offset is not None:
+        out += jacobian_offset
     return out, jnp.zeros_like(out[0]) if total is None else total
 
 

@@ -18,8 +18,11 @@ def reference(
     keep: jax.Array | None = None,  # [R, F], bool: the results are zero where it is false
     diagonal: jax.Array | None = None,  # [R or 1, K]
     gram: jax.Array | None = None,  # [R or 1, K, K], symmetric
+    offset: jax.Array | None = None,  # [K, R or 1, F], added to J
 ) -> tuple[jax.Array, jax.Array]:
     """Returns g' J and g' L + g'' <J, W J>."""
+    if offset is not None:
+        jacobian += offset
     total = jnp.zeros_like(first) if laplacian is None else first * laplacian
     if second is not None:
         total += second * jnp.sum(jacobian * lowered(jacobian, diagonal, gram), 0)
@@ -30,13 +33,14 @@ def reference(
 
 
 def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
-    # With more slots, cuBLAS applies a gram faster.
-    return "gram" not in shapes or shapes["jacobian"][0] <= 16
+    known = {"jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram", "offset"}
+    # A gram of more slots is a matrix product, which is left to cuBLAS.
+    return shapes.keys() <= known and ("gram" not in shapes or shapes["jacobian"][0] <= 16)
 
 
 elementwise = Op(
     "elementwise",
-    ("jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram"),
+    ("jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram", "offset"),
     reference,
-    accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
+    accepts={"cpu": lambda shapes: "offset" not in shapes, "cuda": _fits_cuda},
 )

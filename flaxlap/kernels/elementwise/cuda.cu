@@ -12,7 +12,7 @@ constexpr int kSlotsInFlight = 4;
 constexpr int64_t kEnoughThreads = 1 << 18;
 constexpr int kMaxTeam = 32;
 
-template <class T, bool kWhole>
+template <class T, bool kWhole, bool kShifted>
 __global__ void __launch_bounds__(kThreads) Kernel(const ElementwiseCall<T> call, const int team) {
   const int width = kThreads / team, member = threadIdx.x / width;
   const int64_t row_packs = CeilDiv(call.features, kPack<T>), plane = call.rows * call.features;
@@ -35,13 +35,26 @@ __global__ void __launch_bounds__(kThreads) Kernel(const ElementwiseCall<T> call
 #pragma unroll
   for (int i = 0; i < kPack<T>; ++i) kept[i] = !keep || (i < count && keep[offset + i]);
 
+  const int64_t shift_step = call.offset.shared ? call.features : plane;
+  const T* shift = call.offset.at(call.batch, sample);
+  if (shift) shift += call.offset.shared ? column : offset;
+  auto read = [&](int64_t slot, int items) {
+    Pack<T> x = Load<kWhole>(in + slot * plane, items);
+    if constexpr (kShifted) {
+      const Pack<T> added = Load<kWhole>(shift + slot * shift_step, items);
+#pragma unroll
+      for (int i = 0; i < kPack<T>; ++i) x[i] += added[i];
+    }
+    return x;
+  };
+
   Pack<T> square = {};
   for (int64_t start = member; start < call.slots; start += team * kSlotsInFlight) {
     Pack<T> x[kSlotsInFlight];
 #pragma unroll
     for (int s = 0; s < kSlotsInFlight; ++s) {
       const int64_t slot = start + s * team;
-      x[s] = Load<kWhole>(in + slot * plane, slot < call.slots ? count : 0);
+      x[s] = read(slot, slot < call.slots ? count : 0);
     }
 #pragma unroll
     for (int s = 0; s < kSlotsInFlight; ++s) {
@@ -61,9 +74,9 @@ __global__ void __launch_bounds__(kThreads) Kernel(const ElementwiseCall<T> call
   if (gram && !diagonal) {  // few slots, which the cache still holds
     square = {};
     for (int64_t k = member; k < call.slots; k += team) {
-      const Pack<T> left = Load<kWhole>(in + k * plane, count);
+      const Pack<T> left = read(k, count);
       for (int64_t l = 0; l < call.slots; ++l) {
-        const Pack<T> right = Load<kWhole>(in + l * plane, count);
+        const Pack<T> right = read(l, count);
 #pragma unroll
         for (int i = 0; i < kPack<T>; ++i) square[i] += gram[k * call.slots + l] * left[i] * right[i];
       }
@@ -100,9 +113,11 @@ ffi::Error Run(const ElementwiseCall<T>& call, cudaStream_t stream) {
   while (team < kMaxTeam && packs * team < kEnoughThreads && 2 * team * kSlotsInFlight <= call.slots)
     team *= 2;
   const bool whole = HasWholePacks<T>(call.features, call.jacobian, call.first, call.second, call.laplacian,
-                                      call.out_jacobian, call.out_laplacian);
+                                      call.offset, call.out_jacobian, call.out_laplacian);
   const Grid grid = {CeilDiv(packs, kThreads / team), kThreads, team > 1 ? kThreads * 16 : 0};
-  return Launch(whole ? Kernel<T, true> : Kernel<T, false>, grid, stream, call, team);
+  auto kernel = whole ? Kernel<T, true, false> : Kernel<T, false, false>;
+  if (call.offset) kernel = whole ? Kernel<T, true, true> : Kernel<T, false, true>;
+  return Launch(kernel, grid, stream, call, team);
 }
 
 }  // namespace flaxlap::cuda::elementwise

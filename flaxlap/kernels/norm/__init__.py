@@ -43,8 +43,8 @@ def _reference(
 
 
 def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
-    # A block holds a row in its registers.
-    return "gram" not in shapes and shapes["unit"][1] <= 1024
+    known = {"jacobian", "unit", "inverse", "laplacian", "scale", "diagonal"}
+    return shapes.keys() <= known and shapes["unit"][1] <= 1024  # a block holds a row in its registers
 
 
 def _op(name: str, centred: bool) -> Op:

@@ -31,7 +31,8 @@ def reference(
 
 
 def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
-    return shapes["matrix"][1] <= 64  # kMaxSize in cuda.cu
+    known = {"matrix", "jacobian", "laplacian", "diagonal"}
+    return shapes.keys() <= known and shapes["matrix"][1] <= 64  # kMaxSize in cuda.cu
 
 
 slogdet = Op(

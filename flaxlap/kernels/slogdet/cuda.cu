@@ -15,8 +15,9 @@ constexpr int kMaxThreads = 256;
 // A thread computes two mirrored tiles of M = A^-1 J for one slot, so that tr(M M) needs no exchange.
 struct Plan {
   int size, tiles, pairs;
-  int stride;      // between rows in shared memory
-  int slots;       // taken at once
+  int stride;  // between rows in shared memory
+  int slots;   // taken at once
+  int slot_stride;
   int copy_count;  // items in each copy from device memory
 
   FLAXLAP_HOST_DEVICE int matrix() const { return size * stride; }
@@ -34,14 +35,14 @@ struct Shared {
   __device__ explicit Shared(const Plan& plan)
       : inverse(SharedMemory<T>()),
         jacobians(inverse + plan.matrix()),
-        pivot_row(jacobians + plan.slots * plan.matrix()),
+        pivot_row(jacobians + plan.slots * plan.slot_stride),
         pivot_column(pivot_row + plan.size),
         traces(pivot_column + plan.size),
         scratch(traces + plan.slots * plan.tiles),
         swaps(reinterpret_cast<int*>(scratch + kMaxThreads / kWarp)) {}
 
   static int Bytes(const Plan& plan) {
-    const int items = (1 + plan.slots) * plan.matrix() + 2 * plan.size + plan.slots * plan.tiles;
+    const int items = plan.matrix() + plan.slots * plan.slot_stride + 2 * plan.size + plan.slots * plan.tiles;
     return (items + kMaxThreads / kWarp) * sizeof(T) + plan.size * sizeof(int);
   }
 };
@@ -111,7 +112,7 @@ template <int kCount, class T>
 __device__ void Stage(const Plan& plan, T* to, const T* from, int64_t step, int count) {
   for (int item = threadIdx.x * kCount; item < plan.size * plan.size; item += blockDim.x * kCount) {
     T* place = to + item + item / plan.size * (plan.stride - plan.size);
-    for (int s = 0; s < count; ++s) StartCopy<kCount>(place + s * plan.matrix(), from + s * step + item);
+    for (int s = 0; s < count; ++s) StartCopy<kCount>(place + s * plan.slot_stride, from + s * step + item);
   }
 }
 
@@ -189,7 +190,7 @@ __global__ void __launch_bounds__(kMaxThreads) Kernel(const SlogdetCall<T> call,
     FinishCopies();
     if (pair < plan.pairs && first + own_slot < call.slots) {
       T square, trace;
-      MultiplyTiles(plan, shared.inverse, shared.jacobians + own_slot * plan.matrix(), top * kTile,
+      MultiplyTiles(plan, shared.inverse, shared.jacobians + own_slot * plan.slot_stride, top * kTile,
                     left * kTile, square, trace);
       total -= (diagonal ? diagonal[first + own_slot] : T{1}) * (top == left ? square : 2 * square);
       if (top == left) shared.traces[own_slot * plan.tiles + top] = trace;
@@ -222,6 +223,9 @@ ffi::Error Run(const SlogdetCall<T>& call, cudaStream_t stream) {
   plan.pairs = plan.tiles * (plan.tiles + 1) / 2;
   plan.stride = plan.tiles * kTile;
   plan.slots = std::min<int64_t>(call.slots, std::max(1, (plan.pairs < 32 ? 128 : kMaxThreads) / plan.pairs));
+  // The eight threads that load together then meet different banks.
+  const int skew = plan.slots % 2 ? plan.slots : plan.slots < 6 ? 8 / plan.slots : 1;
+  plan.slot_stride = RoundUp(plan.matrix(), 8 * kPack<T>) + skew % 8 * kPack<T>;
   plan.copy_count = kPack<T>;
   const auto address = reinterpret_cast<uintptr_t>(call.jacobian.data) / sizeof(T);
   while (plan.size % plan.copy_count || address % plan.copy_count) plan.copy_count /= 2;

@@ -11,6 +11,8 @@ _BIASED = "bias_jacobian bias_laplacian mask diagonal"
 CASES = {name: case for name, case in cases.CASES.items() if "cuda" in case[0].accepts} | {
     "elementwise_largest_team": (elementwise, dict(k=131, r=1, o=8), "second laplacian keep"),
     "elementwise_shared_gram": (elementwise, dict(k=6, r=9, o=32), "second gram:r"),
+    "elementwise_offset": (elementwise, dict(k=9, r=3, o=7), "second gram offset"),
+    "elementwise_shared_offset": (elementwise, dict(k=5, r=3, o=8), "second laplacian offset:r"),
     "layer_norm_several_warps": (layer_norm, dict(k=2, r=1, o=301), "laplacian diagonal"),
     "layer_norm_many_rows": (layer_norm, dict(k=3, r=21, o=12), "laplacian scale:r"),
     "rms_norm_widest": (rms_norm, dict(k=2, r=1, o=1024), "laplacian"),
