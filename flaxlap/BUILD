@@ -41,7 +41,10 @@ py_library(
     data = ["py.typed"],
     unchecked_imports = ["flaxlap.kfac"],
     visibility = ["//visibility:public"],
-    deps = [":transform"],
+    deps = [
+        ":transform",
+        "//flaxlap/operators",
+    ],
 )
 
 py_library(

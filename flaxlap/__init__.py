@@ -3,9 +3,11 @@
 import importlib
 import types
 
-from flaxlap import jets, nn
+from flaxlap import jets, nn, operators
+from flaxlap._check_rule import check_rule
 from flaxlap._chunking import chunked_vmap
 from flaxlap._custom_rules import custom_laplacian, register_primitive_rule
+from flaxlap._explain import explain
 from flaxlap._transform import Jet, forward_laplacian
 from flaxlap._weights import LowRank
 from flaxlap.core.errors import EfficiencyWarning, Error
@@ -16,12 +18,15 @@ __all__ = [
     "Error",
     "Jet",
     "LowRank",
+    "check_rule",
     "chunked_vmap",
     "custom_laplacian",
+    "explain",
     "forward_laplacian",
     "intercept",
     "jets",
     "nn",
+    "operators",
     "register_layer_rule",
     "register_primitive_rule",
 ]
