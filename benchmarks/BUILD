@@ -13,7 +13,13 @@ py_library(
 py_programs(
     srcs = glob(
         ["*.py"],
-        exclude = ["_*"],
+        exclude = [
+            "_*",
+            "gpu*",  # These measure an installed wheel, with JAX's CUDA plugin.
+            "measure.py",
+            "spellings.py",
+            "workloads.py",
+        ],
     ),
     deps = [":benchmarks"],
 )

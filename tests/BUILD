@@ -20,8 +20,26 @@ ON_OLDER_JAX = [
     "sharding_test.py",
 ]
 
+# These do not run again when only K-FAC, an example, a benchmark or the manual changes.
+LIBRARY_ONLY = [
+    "control_flow_test.py",
+    "hard_cases_test.py",
+    "linalg_test.py",
+    "operators_test.py",
+    "primitives_test.py",
+]
+
 pytest_tests(
-    srcs = glob(["**/*_test.py"]),
+    srcs = glob(LIBRARY_ONLY),
+    on_older_jax = ON_OLDER_JAX,
+    deps = ["//flaxlap:without_kfac"],
+)
+
+pytest_tests(
+    srcs = glob(
+        ["**/*_test.py"],
+        exclude = LIBRARY_ONLY,
+    ),
     data = ["//:manual"],
     on_older_jax = ON_OLDER_JAX,
     deps = [
