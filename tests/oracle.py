@@ -16,7 +16,7 @@ def nested_autodiff(fn, x, matrix=None, reverse=False):
     flat, unravel = ravel_pytree(x)
     first = jax.jacrev if reverse else jax.jacfwd
     hessian = jax.jacfwd(first(lambda v: fn(unravel(v))))(flat)
-    matrix = np.eye(flat.size) if matrix is None else matrix
+    matrix = np.eye(flat.size) if matrix is None else (matrix + matrix.T) / 2
     laplacian = jax.tree.map(lambda h: jnp.einsum("...ab,ab->...", h, matrix.astype(h.dtype)), hessian)
     return flaxlap.Jet(fn(x), first(fn)(x), laplacian)
 
@@ -46,3 +46,8 @@ def size_of(x):
 def indefinite(x, seed=0):
     """A full, unsymmetric W for the input `x`."""
     return normal(seed, size_of(x), size_of(x))
+
+
+def curved(x):
+    """Gives each row a Jacobian that is full within the row, and a Laplacian."""
+    return jnp.sin(x) + 0.3 * x * jnp.roll(x, 1, -1)

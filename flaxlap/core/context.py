@@ -1,6 +1,8 @@
 """What one run of the transform shares between its rules."""
 
+import contextlib
 import dataclasses
+import warnings
 from typing import Any, Protocol
 
 import jax
@@ -8,11 +10,14 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from flaxlap import _compat
+from flaxlap.core import errors
 from flaxlap.core.metric import Metric
 
 
 class Observer(Protocol):
     """Is told about each operation on jets, for `explain`."""
+
+    def scope(self, call: Any) -> contextlib.AbstractContextManager[None]: ...
 
     def saw(self, call: Any, rule: str, results: list[Any]) -> None: ...
 
@@ -62,8 +67,15 @@ class Context:
     kernels: str
     constants: Constants = dataclasses.field(default_factory=Constants)
     owner: object = dataclasses.field(default_factory=object)  # tells nested transforms apart
+    overwritten: dict[int, Any] = dataclasses.field(default_factory=dict)  # references, by id
+    warned: list[str] = dataclasses.field(default_factory=list)
     observer: Observer | None = None
     path: str = ""  # of the layer being evaluated
+
+    def warn_once(self, message: str) -> None:
+        if not self.warned:
+            self.warned.append(message)
+            warnings.warn(message, errors.EfficiencyWarning, stacklevel=2)
 
     def replace(self, **changes: Any) -> "Context":
         return dataclasses.replace(self, **changes)

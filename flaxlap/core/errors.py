@@ -25,6 +25,10 @@ class UnsupportedError(Error, NotImplementedError):
     """The function holds an operation with no known second derivative."""
 
 
+class RuleMismatchError(Error, AssertionError):
+    """A rule disagrees with nested autodiff."""
+
+
 class KernelError(Error, RuntimeError):
     """A native kernel was demanded and cannot be had."""
 

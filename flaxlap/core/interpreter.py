@@ -1,14 +1,16 @@
 """Evaluates a jaxpr on jets."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
 
 from flaxlap import _compat
-from flaxlap.core import bottleneck, registry
+from flaxlap.core import bottleneck, errors, registry
 from flaxlap.core.context import Context
 from flaxlap.core.jet import JetArray, is_jet, value_of
 
@@ -17,24 +19,44 @@ def is_differentiable(aval: Any) -> bool:
     return hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jnp.inexact)
 
 
+def _mutable_operands(eqn: _compat.Equation) -> list[int]:
+    return [i for i, var in enumerate(eqn.invars) if _compat.is_mutable(var.aval)] if eqn.effects else []
+
+
+def _guard_references(eqn: _compat.Equation, args: list[Any], wanted: list[bool], context: Context) -> None:
+    """A reference from outside the function holds values only, so reading a jet back would lose its parts."""
+    references = [args[i] for i in _mutable_operands(eqn)]
+    if any(wanted) and any(id(reference) in context.overwritten for reference in references):
+        raise errors.UnsupportedError(
+            f"A value that depends on the input is stored in outside state and read back at "
+            f"{errors.source_line(eqn.source_info.traceback)}, which would drop its derivatives. "
+            "Pass the module that owns the state as an argument, or create the reference inside the function."
+        )
+    looks_inside = any(wanted) and _compat.sub_jaxprs(eqn)
+    if any(map(is_jet, args)) and not looks_inside:
+        context.overwritten.update((id(reference), reference) for reference in references)
+
+
 def wanted_variables(jaxpr: Any, wanted: Sequence[bool]) -> set[Any]:
     """The variables whose derivatives reach a wanted output."""
     needed = {var for var, want in zip(jaxpr.outvars, wanted) if want and not isinstance(var, Literal)}
     for eqn in reversed(jaxpr.eqns):
         feeds = any(var in needed and is_differentiable(var.aval) for var in eqn.outvars)
         stops = eqn.primitive.name == "stop_gradient" and _compat.is_jax_primitive(eqn.primitive)
-        if feeds and not stops:
+        if (feeds and not stops) or _mutable_operands(eqn):
             needed.update(var for var in eqn.invars if not isinstance(var, Literal))
     return {var for var in needed if is_differentiable(var.aval)}
 
 
 def _apply_rules(call: registry.Call) -> list[Any]:
-    for rule in registry.rules(call.primitive):
-        if (out := rule(call)) is not NotImplemented:
-            break
-    results = list(out) if call.primitive.multiple_results else [out]
-    if call.context.observer:
-        call.context.observer.saw(call, rule.__name__, results)
+    observer = call.context.observer
+    with observer.scope(call) if observer else contextlib.nullcontext():
+        for rule in registry.rules(call.primitive):
+            if (out := rule(call)) is not NotImplemented:
+                break
+        results = list(out) if call.primitive.multiple_results else [out]
+        if observer:
+            observer.saw(call, rule.__name__, results)
     return [
         x.value if is_jet(x) and not x.is_pending and not x.jacobian.terms and x.laplacian is None else x
         for x in results
@@ -42,6 +64,7 @@ def _apply_rules(call: registry.Call) -> list[Any]:
 
 
 def _evaluate(eqn: _compat.Equation, args: list[Any], wanted: list[bool], context: Context) -> list[Any]:
+    _guard_references(eqn, args, wanted, context)
     varies = any(map(is_jet, args))
     if varies and any(wanted):
         return _apply_rules(registry.Call(eqn, args, wanted, context))
@@ -51,6 +74,10 @@ def _evaluate(eqn: _compat.Equation, args: list[Any], wanted: list[bool], contex
     if not varies and not eqn.effects and not any(map(_compat.varying_mesh_axes, results)):
         context.constants.record(eqn.primitive, values, eqn.params, results)
     return results
+
+
+def _literal(literal: Literal) -> Any:
+    return literal.val if hasattr(literal.val, "shape") else np.asarray(literal.val, literal.aval.dtype)
 
 
 def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool] | None = None) -> list[Any]:
@@ -67,7 +94,7 @@ def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool
     restarts = []
 
     def read(var: Any) -> Any:
-        return var.val if isinstance(var, Literal) else env[var]
+        return _literal(var) if isinstance(var, Literal) else env[var]
 
     for position, eqn in enumerate(body.eqns):
         with _compat.equation_context(eqn):

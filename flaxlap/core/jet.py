@@ -28,7 +28,7 @@ class JetArray:
         self.value = jnp.asarray(value)
         self.recipe = None if isinstance(derivatives, tuple) else derivatives
         self._derivatives = self._shaped(derivatives) if isinstance(derivatives, tuple) else None
-        self._origin = _compat.remember_context()
+        self.origin = _compat.remember_context()
         self._square: tuple[MaybeArray] | None = None
 
     @property
@@ -55,7 +55,7 @@ class JetArray:
     def derivatives(self) -> Derivatives:
         if self._derivatives is None:
             assert self.recipe is not None
-            with self._origin():
+            with self.origin():
                 self._derivatives = self._shaped(self.recipe.derive())
         return self._derivatives
 
@@ -73,7 +73,7 @@ class JetArray:
     def square(self, metric: Metric) -> MaybeArray:
         """<J, W J>, computed once."""
         if self._square is None:
-            with self._origin():
+            with self.origin():
                 self._derivatives = self.jacobian.compact(), self.laplacian
                 self._square = (metric.inner(self.jacobian, self.jacobian),)
         return self._square[0]

@@ -56,6 +56,7 @@ class Layout:
         return self if self.index is None else dataclasses.replace(self, index=change(self.index))
 
     def pack(self, x: Any) -> Packed:
+        assert self.holds(Layout.of(x)), "packing would drop derivatives"
         value, data, laplacian = value_of(x), None, None
         if self.index is not None:
             data = _compat.vary_over(derivatives_of(x)[0].onto(self.index, value.dtype), self.mesh_axes)

@@ -3,7 +3,7 @@
 import importlib
 
 for _family in (
-    *("generic", "pointwise", "shapes", "reductions", "indexing", "products"),
+    *("generic", "pointwise", "shapes", "reductions", "indexing", "products", "windows"),
     *("control_flow", "custom_derivatives", "linalg", "pass_through"),
 ):
     importlib.import_module(f"{__name__}.{_family}")

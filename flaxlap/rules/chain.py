@@ -77,8 +77,10 @@ class Chain:
 
     def derive(self) -> Derivatives:
         fuse = getattr(self.base.recipe, "derive_through", None)
-        if fuse and self.base.is_pending and self.first is not None and (fused := fuse(self)):
-            return fused
+        if fuse and self.base.is_pending and self.first is not None:
+            with self.base.origin():
+                if fused := fuse(self):
+                    return fused
         if fused := self._in_one_pass():
             return fused
         curvature = None if self.second is None else times(self.second, self.base.square(self.context.metric))

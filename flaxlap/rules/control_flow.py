@@ -38,7 +38,10 @@ def _stable_layouts(
     """Layouts that hold the carry after any number of steps."""
     layouts, quiet, steps = [*map(Layout.of, carry)], context.replace(observer=None), 0
     while True:
-        after = _layouts_of(lambda now=layouts: step(unpack(now, pack(now, carry)), quiet))
+        # The carry is passed, not closed over: a counter that starts as a literal must not look constant.
+        after = _layouts_of(
+            lambda packed, now=layouts: step(unpack(now, packed), quiet), pack(layouts, carry)
+        )
         grows = [not old.holds(new) for old, new in zip(layouts, after)]
         if not any(grows):
             return layouts

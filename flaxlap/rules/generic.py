@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flaxlap import _compat
 from flaxlap.core import errors, support
 from flaxlap.core.interpreter import is_differentiable
 from flaxlap.core.jacobian import Jacobian
@@ -18,6 +19,9 @@ from flaxlap.core.support import Index
 from flaxlap.core.term import Term
 from flaxlap.rules import axes, families
 from flaxlap.rules.axes import Tie
+
+# Smaller losses of sparsity cost too little to mention.
+_WARN_WIDTH, _WARN_GROWTH = 24, 4
 
 Arrays = list[jax.Array]
 # (values, tangents) -> tangents of the results; linear in the tangents.
@@ -89,6 +93,22 @@ def push_forward(
     ]
 
 
+def _warn_if_widened(call: Call, results: Sequence[JetArray]) -> None:
+    """For the losses of sparsity that the user can avoid."""
+    before, after = (max((x.jacobian.width for x in side), default=0) for side in (call.jets, results))
+    name = call.primitive.name
+    if after < max(_WARN_WIDTH, _WARN_GROWTH * before):
+        return
+    if name in ("gather", *families.SCATTERS):
+        remedy = "Its positions are traced. If they are fixed, close over them as a NumPy array."
+    elif name in ("custom_vjp_call", "pallas_call") or not _compat.is_jax_primitive(call.primitive):
+        remedy = "If it treats rows separately, a `flaxlap.custom_laplacian` rule keeps the sparsity."
+    else:
+        return
+    message = f"`{name}` {call.where} widens the Jacobian from {before} to {after}. {remedy}"
+    call.context.warn_once(message)
+
+
 class Differentiable:
     """A call, seen as a function from its jets to the results whose derivatives are wanted."""
 
@@ -112,6 +132,7 @@ class Differentiable:
     def push_forward(self, tangents_of: TangentMap, ties: Sequence[Tie], curved: bool = True) -> Any:
         varying = [jnp.asarray(self.results[i]) for i in self.varying]
         jets = push_forward(tangents_of, self.call.jets, varying, ties, self.call.context.metric, curved)
+        _warn_if_widened(self.call, jets)
         results = [dict(zip(self.varying, jets)).get(i, y) for i, y in enumerate(self.results)]
         return results if self.call.primitive.multiple_results else results[0]
 

@@ -84,7 +84,7 @@ ad.primitive_transposes[marker_p] = _transpose
 def marked_call(call: Call) -> Any:
     mark: Mark = call.params["mark"]
     context = call.context.replace(path=mark.path or call.context.path)
-    with jax.named_scope(f"flaxlap[{context.path}]"):
+    with jax.named_scope(mark.path or mark.name):
         # The rule cannot see the derivatives of what the call closed over.
         if not any(map(is_jet, call.args[: mark.closure])):
             own = dataclasses.replace(call, args=call.args[mark.closure :], context=context)
@@ -110,6 +110,11 @@ def flat_results(out: Any, expected: Any, name: str) -> list[Any]:
         raise errors.ArgumentValueError(
             f"The rule for {name} returned {tree} at {errors.source_line()}, but the function returns "
             f"{expected}. Return the same structure, or NotImplemented to decline."
+        )
+    if leaves and not any(isinstance(leaf, staging.RuleJet) for leaf in leaves):
+        raise errors.ArgumentTypeError(
+            f"The rule for {name} returned no jet at {errors.source_line()}, so its derivatives would be zero. "
+            "Build the result with `flaxlap.jets`; for a constant, apply `jax.lax.stop_gradient` there."
         )
     return [*map(staging.unwrap, leaves)]
 

@@ -1,0 +1,177 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas
+
+import flaxlap
+from tests.oracle import assert_close, assert_matches_oracle, curved, indefinite, nested_autodiff, normal
+
+X = normal(0, 4, 3)
+A = normal(1, 3, 3)
+
+
+def shifting_scan(x):
+    """The carry's support grows for many steps, and one carry reaches the result only through another."""
+
+    def step(carry, _):
+        a, b, count = carry
+        return (jnp.sin(a * jnp.roll(a, 1)) + b, jnp.cos(b), count + 1), a[0]
+
+    (a, _, _), ys = lax.scan(step, (x.ravel(), x.ravel()[::-1], 0), length=6)
+    return a, ys
+
+
+def nested_scan(x):
+    inner = lambda h, entry: (jnp.tanh(h * entry + 1), h)
+    return lax.scan(lambda h, row: lax.scan(inner, h, row, unroll=2), 0.5, x)
+
+
+def newton(a):
+    unfinished = lambda y: jnp.abs(y * y - a) > 1e-3
+    return lax.while_loop(unfinished, lambda y: (y + a / y) / 2, a + 1)
+
+
+def local_reference(x):
+    total = jax.new_ref(jnp.ones(3))
+    for row in x:
+        total[...] = total[...] * jnp.sin(row)
+    return total[...]
+
+
+def printing(x):
+    jax.debug.callback(lambda _: None, x)
+    return lax.scan(lambda c, row: (jax.debug.callback(lambda _: None, row), (c * row, None))[1], x[0], x)[0]
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.round(x)
+
+
+# The rule mixes rows although the function does not.
+straight_through.defjvp(lambda x, t: (straight_through(*x), t[0] * jnp.sin(x[0].sum(0))))
+
+
+@jax.custom_jvp
+def pair(a, b):
+    return a * b, (a > b).sum()
+
+
+pair.defjvp(lambda x, t: (pair(*x), (3 * x[0] * t[1] + x[1] * t[0], np.zeros((), jax.dtypes.float0))))
+
+
+def pallas_sine(x):
+    def kernel(x_ref, y_ref):
+        y_ref[...] = jnp.sin(x_ref[...]) * x_ref[...]
+
+    return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+
+
+CASES = {
+    "scan_with_growing_support": shifting_scan,
+    "scan_of_layers": lambda x: lax.scan(lambda h, w: (jnp.tanh(h @ w), h.sum(1)), x, normal(2, 5, 3, 3)),
+    "scan_in_scan": nested_scan,
+    "scan_of_nothing": lambda x: lax.scan(lambda h, row: (h * row, h), x[0], x[:0]),
+    "map": lambda x: lax.map(lambda row: jnp.outer(row, jnp.sin(row)), x),
+    "associative_scan": lambda x: lax.associative_scan(jnp.multiply, x),
+    "while": lambda x: newton(jnp.sum(x * x)),
+    "while_for_each_row": lambda x: jax.vmap(newton)(jnp.exp(3 * x[:, 0]) * x[:, 1] ** 2),
+    "fori_with_traced_bound": lambda x: lax.fori_loop(
+        0, jnp.argmax(x[0]) + 2, lambda i, h: jnp.sin(h @ A) + x[i], x
+    ),
+    "switch": lambda x: [
+        lax.switch(jnp.argmax(x[0]) * 0 + i, [jnp.sin, lambda y: y * y[::-1], jnp.zeros_like], x)
+        for i in range(3)
+    ],
+    "cond_for_each_row": lambda x: jax.vmap(lambda r: lax.cond(r[0] > 0, jnp.cumprod, jnp.exp, r))(x),
+    "platform": lambda x: lax.platform_dependent(x, tpu=jnp.cos, default=jnp.sin),
+    "remat": lambda x: jax.checkpoint(lambda h, g: (jnp.tanh(h @ A) * g, 1.0))(x, x[0])[0],
+    "jit_with_unused_results": lambda x: jax.jit(lambda h: (h * h, lax.nextafter(h, 2 * h), h))(x)[::2],
+    "debug_callback": printing,
+    "custom_jvp_is_honoured": lambda x: jnp.sin(straight_through(x) * x),
+    "custom_jvp_of_two": lambda x: pair(x, x[::-1])[0] + pair(x, jnp.ones_like(x))[0],
+}
+
+
+@pytest.mark.parametrize("weighted", [False, True], ids=["identity", "full"])
+@pytest.mark.parametrize("name", CASES)
+def test_control_flow(name, weighted):
+    assert_matches_oracle(lambda x: CASES[name](curved(x)), X, weights=indefinite(X) if weighted else None)
+
+
+def test_custom_vjp_is_honoured():
+    @jax.custom_vjp
+    def scaled(w, x):
+        return jnp.sin(x @ w)
+
+    scaled.defvjp(
+        lambda w, x: (jnp.sin(x @ w), (w, x)),
+        lambda saved, g: (None, 2 * (g * jnp.cos(saved[1] @ saved[0])) @ saved[0].T),
+    )
+    assert_matches_oracle(lambda x: scaled(A, curved(x)), X, weights=indefinite(X), reverse=True)
+
+
+def test_ode_solver():
+    from jax.experimental.ode import odeint
+
+    def fn(x):
+        return odeint(lambda y, t, k: -k * y, x[:1], jnp.array([0.0, 1.0]), x[1], rtol=1e-12, atol=1e-12)[
+            1, 0
+        ]
+
+    x = jnp.array([2.0, 0.5])
+    with pytest.raises(flaxlap.Error, match="custom_vjp_call"):  # its adjoint is a while loop
+        flaxlap.forward_laplacian(fn)(x)
+
+
+def test_scan_is_not_unrolled():
+    def equations(length):
+        fn = lambda x: lax.scan(lambda h, _: (jnp.tanh(h @ A), None), x, length=length)[0]
+        return str(jax.make_jaxpr(flaxlap.forward_laplacian(fn))(X)).count("\n")
+
+    assert equations(50) == equations(5)
+
+
+def test_local_reference():
+    expected = nested_autodiff(lambda x: jnp.sin(x).prod(0), X)
+    assert_close(flaxlap.forward_laplacian(local_reference)(X), expected)
+
+
+def test_reading_back_outside_state_is_refused():
+    store = jax.new_ref(jnp.zeros((4, 3)))
+
+    def fn(x):
+        store[...] = x * x
+        return store[...].sum()
+
+    with pytest.raises(flaxlap.Error, match="read back"):
+        flaxlap.forward_laplacian(fn)(X)
+
+
+def test_pallas_kernel_with_a_derivative():
+    sine = jax.custom_jvp(pallas_sine)
+    sine.defjvp(lambda x, t: (sine(*x), (jnp.sin(x[0]) + x[0] * jnp.cos(x[0])) * t[0]))
+    assert_matches_oracle(lambda x: sine(curved(x)), X)
+
+
+def test_bare_pallas_kernel_is_right_or_refused():
+    expected = flaxlap.forward_laplacian(lambda x: jnp.sin(x) * x)(X).laplacian
+    try:
+        np.testing.assert_allclose(flaxlap.forward_laplacian(pallas_sine)(X).laplacian, expected)
+    except flaxlap.Error as error:
+        assert "custom_laplacian" in str(error)
+
+
+def test_pallas_kernel_with_a_rule():
+    sine = flaxlap.custom_laplacian(pallas_sine)
+
+    @sine.defrule
+    def _(x):
+        v = x.value
+        return flaxlap.jets.elementwise(
+            x, sine(v), jnp.sin(v) + v * jnp.cos(v), 2 * jnp.cos(v) - v * jnp.sin(v)
+        )
+
+    flaxlap.check_rule(sine, X, reference=lambda x: jnp.sin(x) * x)

@@ -1,0 +1,187 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import flaxlap
+from tests.oracle import assert_close, assert_matches_oracle, nested_autodiff, normal
+
+X = normal(0, 2, 4)
+
+
+def rules_used(fn, *args, **options):
+    return {row.path: row.rule for row in flaxlap.explain(fn, *args, **options).rows if row.path}
+
+
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.dense = nnx.Linear(4, 4, param_dtype=jnp.float64, rngs=rngs)
+        self.norm = nnx.LayerNorm(4, param_dtype=jnp.float64, rngs=rngs)
+
+    def __call__(self, x):
+        return self.norm(x + jnp.tanh(self.dense(x)))
+
+    def twice(self, x):
+        return self(self(x))
+
+
+BLOCK_RULES = {"dense": "Linear rule", "norm": "LayerNorm rule"}
+
+
+def test_ways_of_reaching_a_module():
+    block = Block(nnx.Rngs(0))
+    intercepted = flaxlap.intercept(block)
+    assert rules_used(block, X) == rules_used(block.twice, X) == rules_used(block.__call__, X) == BLOCK_RULES
+    assert rules_used(lambda x, models: models["a"](x), X, {"a": block}) == BLOCK_RULES
+    assert rules_used(lambda x: intercepted(x), X) == BLOCK_RULES
+    assert rules_used(lambda x: block(x), X) == {}
+    for fn in (block.twice, lambda x: intercepted.twice(x), lambda x: block.twice(x)):
+        assert_matches_oracle(fn, X)
+
+
+def test_copy_behaves_like_the_original():
+    block = Block(nnx.Rngs(0))
+    copy = flaxlap.intercept(flaxlap.intercept(block))
+    assert type(block.dense) is nnx.Linear and isinstance(copy.dense, nnx.Linear)
+    assert copy.dense.kernel is not block.dense.kernel
+    assert_close(nnx.state(copy), nnx.state(block))
+    gradient = nnx.jit(nnx.value_and_grad(lambda model, x: jnp.sum(jnp.sin(jax.vmap(model)(x)))))
+    assert_close(gradient(copy, X), gradient(block, X))
+    assert_close(jax.jit(lambda model: model(X))(copy), block(X))
+    transposed = lambda layer: jax.linear_transpose(layer, X)(X)
+    layer = nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))
+    assert_close(transposed(flaxlap.intercept(layer)), transposed(layer))
+
+
+def test_copy_can_be_pickled():
+    layer = flaxlap.intercept(nnx.LayerNorm(4, rngs=nnx.Rngs(0)))
+    assert type(pickle.loads(pickle.dumps(layer))) is type(layer)
+
+
+def stacked():
+    return nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
+
+
+TRANSFORMED = {
+    "scan": (
+        stacked,
+        lambda m, x: nnx.scan(lambda h, b: b(h), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, m),
+    ),
+    "vmap_of_parameters": (stacked, lambda m, x: nnx.vmap(lambda b, h: b(h), in_axes=(0, None))(m, x)),
+    "vmap_of_inputs": (
+        lambda: Block(nnx.Rngs(0)),
+        lambda m, x: nnx.vmap(lambda b, h: b(h), in_axes=(None, 1))(m, x.T),
+    ),
+    "jit": (lambda: Block(nnx.Rngs(0)), nnx.jit(lambda m, x: m(x))),
+    "remat": (lambda: Block(nnx.Rngs(0)), nnx.remat(lambda m, x: m(x))),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_rules_hold_under_nnx_transforms(name):
+    make, fn = TRANSFORMED[name]
+    model = make()
+    assert rules_used(fn, model, X, argnums=1) == BLOCK_RULES
+    expected = jax.jit(lambda m: nested_autodiff(lambda x: fn(nnx.clone(m), x), X))(model)
+    assert_close(jax.jit(flaxlap.forward_laplacian(fn, 1))(model, X), expected)
+
+
+class Counting(nnx.Module):
+    """Has both state and a rule."""
+
+    def __init__(self):
+        self.calls = nnx.BatchStat(jnp.zeros(()))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return jnp.sin(x)
+
+
+flaxlap.register_layer_rule(Counting)(lambda layer, x: flaxlap.jets.apply(jnp.sin, x))
+
+
+class Stateful(nnx.Module):
+    def __init__(self, rngs):
+        self.counting = Counting()
+        self.batch_norm = nnx.BatchNorm(4, rngs=rngs)
+        self.dropout = nnx.Dropout(0.3, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(
+            2, 4, dropout_rate=0.2, decode=False, deterministic=False, rngs=rngs
+        )
+
+    def __call__(self, x):
+        return self.attention(self.dropout(self.batch_norm(self.counting(self.counting(x)))))
+
+
+def plain_state(model):
+    is_key = lambda x: jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return [jax.random.key_data(x) if is_key(x) else x for x in jax.tree.leaves(nnx.state(model))]
+
+
+def test_state_updates_survive_and_the_transform_changes_nothing():
+    original = Stateful(nnx.Rngs(0))
+    plain, intercepted, before = nnx.clone(original), flaxlap.intercept(original), plain_state(original)
+    call = nnx.jit(lambda model, x: model(x))
+    value = call(plain, X)
+    assert_close(call(intercepted, X), value)
+    assert_close(plain_state(intercepted), plain_state(plain))
+
+    fn = lambda model, x: (model(x), model)
+    jet, updated = jax.jit(flaxlap.forward_laplacian(fn, 1, has_aux=True))(original, X)
+    assert_close(plain_state(updated), plain_state(plain), 1e-6)
+    assert_close(jet, jax.jit(lambda m: nested_autodiff(lambda x: nnx.clone(m)(x), X))(original))
+    flaxlap.explain(original, X)
+    assert_close(plain_state(original), before, 0)
+    assert rules_used(original, X)["counting"] == "Counting rule"
+
+
+def test_sown_values_survive():
+    layer = flaxlap.intercept(nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0)))
+    nnx.jit(lambda m, x: m(x, sow_weights=True))(layer, X)
+    assert layer.attention_weights.get_value()[0].shape == (2, 2, 2)
+
+
+@pytest.mark.parametrize("kind", ["hijax", "ref"])
+def test_mutable_variables(kind):
+    plain = nnx.Sequential(Block(nnx.Rngs(0)), Counting())
+    expected = jax.jit(flaxlap.forward_laplacian(plain))(X)
+    model = nnx.vars_as(plain, **{kind: True})
+    assert_close(jax.jit(flaxlap.forward_laplacian(model))(X), expected)
+    assert model.layers[1].calls[...] == 0
+    intercepted = flaxlap.intercept(model)
+    assert_close(jax.jit(flaxlap.forward_laplacian(lambda x: intercepted(x)))(X), expected)
+    assert intercepted.layers[1].calls[...] == 1 and model.layers[1].calls[...] == 0
+
+
+def test_changed_layers_do_not_get_the_stock_rule():
+    class Renamed(nnx.LayerNorm):
+        pass
+
+    class Cubed(nnx.LayerNorm):
+        def __call__(self, x):
+            return super().__call__(x) ** 3
+
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        Renamed(4, rngs=rngs),
+        Cubed(4, rngs=rngs),
+        nnx.Linear(4, 4, dot_general=lambda x, w, *_, **__: jnp.sin(x @ w), rngs=rngs),
+        nnx.MultiHeadAttention(2, 4, decode=False, attention_fn=lambda q, k, v, **_: q * k * v, rngs=rngs),
+    )
+    rules = rules_used(model, X)
+    assert [rules.get(f"layers/{i}") for i in range(4)] == ["Renamed rule", None, "primitives", "primitives"]
+    assert_matches_oracle(model, X)
+
+
+def test_parameters_that_depend_on_the_input():
+    block = Block(nnx.Rngs(0))
+    graph, state = nnx.split(flaxlap.intercept(block))
+    assert_matches_oracle(lambda x: nnx.merge(graph, jax.tree.map(lambda p: p + x[0], state))(x), X)
+
+
+def test_sibling_layers_still_stack():
+    model = flaxlap.intercept(nnx.Sequential(*(Block(nnx.Rngs(i)) for i in range(2))))
+    assert jax.tree.map(lambda *xs: np.stack(xs), *model.layers).dense.kernel.shape == (2, 4, 4)

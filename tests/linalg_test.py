@@ -1,0 +1,123 @@
+import jax
+import jax.numpy as jnp
+import jax.scipy as jsp
+import numpy as np
+import pytest
+from jax.experimental import sparse
+
+import flaxlap
+from tests.oracle import assert_matches_oracle, curved, indefinite, normal
+
+X = normal(0, 3, 3)
+B = normal(1, 3, 2)
+SPARSE = np.array([[1.0, 0, 2], [0, 0, 3], [0, -1, 0]])
+
+
+def spd(a):
+    return a @ a.T + np.diag([1.0, 2, 4])
+
+
+def mixed(a):
+    return jnp.tanh(a @ a.T @ normal(2, 3, 3) / 3) + a
+
+
+def phased(a):
+    return a * jnp.exp(1j * a[:, ::-1])
+
+
+CASES = {
+    "slogdet_by_rows": jnp.linalg.slogdet,
+    "slogdet_by_columns": lambda a: jnp.linalg.slogdet(a.T),
+    "slogdet_dense": lambda a: jnp.linalg.slogdet(jnp.stack([mixed(a), mixed(a)[::-1]])),
+    "slogdet_complex": lambda a: [jnp.linalg.slogdet(phased(a)), jnp.linalg.slogdet(phased(mixed(a)))],
+    "slogdet_small": lambda a: [jnp.linalg.slogdet(a[:n, :n]) for n in (1, 2)],
+    "slogdet_vmapped": lambda a: [
+        jax.vmap(jnp.linalg.slogdet, axis)(jnp.stack([a, mixed(a), a.T + 1], axis)) for axis in (0, 1, 2)
+    ],
+    "gradient_of_slogdet": jax.grad(lambda a: jnp.linalg.slogdet(a)[1]),
+    "det": lambda a: [jnp.linalg.det(a), jnp.linalg.det(jsp.linalg.block_diag(a, a[:1, :1]) + 0.1)],
+    "solve": lambda a: [
+        jnp.linalg.solve(a, B),
+        jnp.linalg.solve(X, a),
+        jnp.linalg.solve(phased(a), a[0] + 0j),
+    ],
+    "solve_batched": lambda a: jnp.linalg.solve(
+        a[:, :2, None] * a[:, None, 1:] + 2 * np.eye(2), a[:, :2, None]
+    ),
+    "inverse": lambda a: [jnp.linalg.inv(a), jnp.linalg.inv(phased(a)), jnp.linalg.matrix_power(a, -2)],
+    "lu": lambda a: [jsp.linalg.lu(a)[1:], jsp.linalg.lu_solve(jsp.linalg.lu_factor(a), B)],
+    "cholesky": lambda a: [
+        jsp.linalg.cho_solve(jsp.linalg.cho_factor(spd(a)), a),
+        jsp.linalg.solve(spd(a), B, assume_a="pos"),
+    ],
+    "qr": lambda a: tuple(jnp.linalg.qr(a[:, :2])),
+    "eigh": lambda a: [jnp.linalg.eigvalsh(phased(a) + phased(a).conj().T), jnp.linalg.eigh(spd(a))[1] ** 2],
+    "svd": lambda a: [part**2 for part in jnp.linalg.svd(a[:2], full_matrices=False)],
+    "pinv": lambda a: [jnp.linalg.pinv(a[:2]), jnp.linalg.lstsq(a[:, :2], a[0])[0]],
+    "expm": lambda a: jsp.linalg.expm(a[:2, :2]),
+    "conjugate_gradient": lambda a: jsp.sparse.linalg.cg(spd(a), a[0], tol=1e-14)[0],
+    "root": lambda a: jax.lax.custom_root(
+        lambda y: y**3 + y - a[0, 0] * a[1, 1],
+        0.0,
+        lambda f, y: jax.lax.fori_loop(0, 30, lambda _, y: y - f(y) / (3 * y * y + 1), y),
+        lambda g, y: y / g(1.0),
+    ),
+    "signal": lambda a: [
+        jsp.signal.convolve2d(a, a[:2]),
+        jsp.signal.fftconvolve(a[0], a[1]),
+        jsp.signal.detrend(a),
+    ],
+    "dct": lambda a: jsp.fft.dct(a) * jsp.fft.idctn(a),
+    "ndimage": lambda a: jsp.ndimage.map_coordinates(a, [1 + jnp.sin(a[0]), 1 + jnp.cos(a[1])], order=1),
+    "integrate": lambda a: [
+        jsp.integrate.trapezoid(a, jnp.cumsum(a[0] ** 2)),
+        jnp.interp(a[0], jnp.arange(3.0) - 1, a[1]),
+    ],
+    "bcoo": lambda a: [
+        sparse.BCOO.fromdense(SPARSE, nse=4) @ a,
+        jnp.sin(a @ sparse.BCOO.fromdense(SPARSE, nse=4)),
+    ],
+    "bcsr": lambda a: sparse.BCSR.fromdense(SPARSE, nse=4) @ a,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_linear_algebra(name):
+    assert_matches_oracle(lambda x: CASES[name](curved(x)), X, weights=indefinite(X))
+
+
+@pytest.mark.parametrize("weights", [None, normal(3, 3, 3)], ids=["identity", "diagonal"])
+@pytest.mark.parametrize("name", ["slogdet_by_rows", "slogdet_dense", "slogdet_complex"])
+def test_slogdet_with_a_diagonal_metric(name, weights):
+    matrix = None if weights is None else np.diag(weights.ravel())
+    assert_matches_oracle(lambda x: CASES[name](curved(x)), X, weights=weights, matrix=matrix)
+
+
+def test_det_of_a_singular_matrix():
+    assert_matches_oracle(jnp.linalg.det, np.array([[1.0, 2, 3], [2, 4, 6], [0, 1, 5]]))
+
+
+def test_namesake_of_slogdet_keeps_its_meaning():
+    @jax.jit
+    def slogdet(a):
+        return _twice(a)
+
+    @jax.custom_jvp
+    def _twice(a):
+        return jnp.trace(a), jnp.sum(a * a)
+
+    _twice.defjvp(lambda x, t: (_twice(*x), (jnp.trace(t[0]), 2 * jnp.sum(x[0] * t[0]))))
+    assert_matches_oracle(slogdet, X)
+
+
+def operations(fn, x):
+    return sum(row.operations for row in flaxlap.explain(fn, x).rows)
+
+
+def test_slogdet_is_cheaper_for_sparse_rows():
+    def rows(r):
+        return jnp.tanh(r @ normal(0, 3, 24))
+
+    r = normal(1, 24, 3)
+    sparse_rows = operations(lambda r: jnp.linalg.slogdet(rows(r))[1], r)
+    assert 6 * sparse_rows < operations(lambda r: jnp.linalg.slogdet(rows(r) * r.sum())[1], r)

@@ -1,0 +1,94 @@
+"""On the 4 CPU devices that conftest.py makes."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import flaxlap
+from flaxlap.kernels import library
+from tests.oracle import assert_close, assert_matches_oracle, curved, indefinite, normal
+
+# The batch and every layer's width divide by 4, so that slicing the weights by mistake would compile.
+WALKERS = normal(0, 20, 4, 2)
+
+
+class Model(nnx.Module):
+    def __init__(self, rngs):
+        self.embed, self.dense = nnx.Linear(2, 8, rngs=rngs), nnx.Linear(8, 4, rngs=rngs)
+        self.norm = nnx.LayerNorm(8, rngs=rngs)
+
+    def __call__(self, r):
+        h = jnp.tanh(self.embed(r))
+        h = self.norm(h + h.mean(0))[:, None]
+        return jnp.linalg.slogdet(jnp.tanh(self.dense(flaxlap.nn.attention(h, h, h)[:, 0])))[1]
+
+
+MODEL = Model(nnx.Rngs(0))
+MAPPINGS = {"vmap": jax.vmap, "chunks": lambda fn: flaxlap.chunked_vmap(fn, chunk_size=2)}
+
+
+def mesh_of(kind, shape=(4,)):
+    return jax.make_mesh(shape, ("walkers", "other")[: len(shape)], (kind,) * len(shape))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return jax.jit(jax.vmap(flaxlap.forward_laplacian(MODEL, kernels="xla")))(WALKERS)
+
+
+@pytest.mark.parametrize("mapping", MAPPINGS)
+@pytest.mark.parametrize("style", ["automatic", "two_axes", "explicit", "shard_map"])
+def test_batch_stays_sharded(style, mapping, expected):
+    mesh = mesh_of(
+        AxisType.Explicit if style == "explicit" else AxisType.Auto, (2, 2) if style == "two_axes" else (4,)
+    )
+    fn = lambda model, x: MAPPINGS[mapping](flaxlap.forward_laplacian(model))(x)
+    if style == "shard_map":
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("walkers")), out_specs=P("walkers"))
+    walkers = jax.device_put(WALKERS, NamedSharding(mesh, P("walkers")))
+    program = jax.jit(fn).lower(MODEL, walkers).compile()
+    text = program.as_text()
+    assert not re.search("all-gather|all-to-all|all-reduce|collective-permute", text)
+    assert ("flaxlap_dense" in text) == (library.load("cpu") is not None)
+    assert_close(program(MODEL, walkers), expected, 1e-7)
+
+
+def test_gradient_under_shard_map():
+    def loss(model, x):
+        return jnp.mean(jnp.tanh(MAPPINGS["chunks"](flaxlap.forward_laplacian(model.embed))(x).jacobian) ** 2)
+
+    averaged = lambda model, x: lax.pmean(loss(model, x), "walkers")
+    sharded = jax.shard_map(
+        averaged, mesh=mesh_of(AxisType.Auto), in_specs=(P(), P("walkers")), out_specs=P()
+    )
+    assert_close(jax.jit(jax.grad(sharded))(MODEL, WALKERS), jax.jit(jax.grad(loss))(MODEL, WALKERS), 1e-6)
+
+
+def test_loops_under_shard_map():
+    fn = lambda x: lax.scan(lambda h, row: (jnp.sin(h * row), None), x[0], x)[0]
+    mapped = jax.vmap(flaxlap.forward_laplacian(lambda x: lax.cond(x[0, 0] > 0, fn, lambda y: y[0], x)))
+    sharded = jax.shard_map(
+        mapped, mesh=mesh_of(AxisType.Auto), in_specs=P("walkers"), out_specs=P("walkers")
+    )
+    assert_close(jax.jit(sharded)(WALKERS), jax.jit(mapped)(WALKERS))
+
+
+@pytest.mark.parametrize("weighted", [False, True], ids=["identity", "full"])
+def test_shard_map_inside_the_function(weighted):
+    def local(rows, shared):
+        h = jnp.tanh(rows @ normal(1, 2, 8)) * shared.prod()
+        total = lax.psum(h, "walkers")
+        shifted = lax.ppermute(h, "walkers", [(i, (i + 1) % 4) for i in range(4)])
+        return jnp.sin(h * shifted + lax.all_gather(h, "walkers").prod(0)), jnp.cos(total)
+
+    sharded = jax.shard_map(
+        local, mesh=mesh_of(AxisType.Auto), in_specs=(P("walkers"), P()), out_specs=(P("walkers"), P())
+    )
+    x = WALKERS[0]
+    assert_matches_oracle(lambda x: sharded(curved(x), x[0]), x, weights=indefinite(x) if weighted else None)

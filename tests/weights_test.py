@@ -1,0 +1,125 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import sparse
+
+import flaxlap
+from tests.oracle import assert_close, assert_matches_oracle, indefinite, nested_autodiff, normal
+
+X = normal(0, 4, 3)
+FULL = indefinite(X)
+THIN = FULL * (normal(1, 12, 12) > 0.6)
+FACTOR = normal(2, 12, 2)
+
+
+def model(r):
+    """One-particle, pair, block and dense Jacobians, and a determinant."""
+    h = jnp.tanh(jnp.tanh(r @ normal(3, 3, 8)) @ normal(4, 8, 8))
+    pairs = jnp.sin(h @ h.T / 8)
+    halves = jnp.exp(0.1 * h[0::2] * h[1::2])
+    dense = jnp.tanh((pairs @ h) @ normal(5, 8, 8) / 8)
+    return pairs, halves, dense.sum(0), jnp.linalg.slogdet(h[:, :4] + 2 * np.eye(4))[1]
+
+
+def with_duplicates_and_padding():
+    indices = np.array([[0, 5], [0, 5], [7, 7], [11, 2], [12, 12]])
+    return sparse.BCOO((jnp.array([1.0, 2, -3, 4, 5]), jnp.asarray(indices)), shape=(12, 12))
+
+
+FORMS = {
+    "scalar": lambda: (-2.5, -2.5 * np.eye(12)),
+    "per_particle": lambda: (X[:, :1], np.diag(np.repeat(X[:, 0], 3))),
+    "per_coordinate": lambda: (X, np.diag(X.ravel())),
+    "matrix": lambda: (FULL, FULL),
+    "tensor": lambda: (FULL.reshape(4, 3, 4, 3), FULL),
+    "singular": lambda: (np.ones((12, 12), int), np.ones((12, 12))),
+    "low_rank": lambda: (flaxlap.LowRank(FACTOR), FACTOR @ FACTOR.T),
+    "high_rank": lambda: (flaxlap.LowRank(FULL), FULL @ FULL.T),
+    "bcoo": lambda: (sparse.BCOO.fromdense(THIN), THIN),
+    "bcoo_by_rows": lambda: (sparse.BCOO.fromdense(THIN, n_batch=1), THIN),
+    "bcsr": lambda: (sparse.BCSR.fromdense(THIN), THIN),
+    "bcoo_untidy": lambda: (w := with_duplicates_and_padding(), np.asarray(w.todense())),
+    "bcoo_empty": lambda: (sparse.BCOO.fromdense(np.zeros((12, 12))), np.zeros((12, 12))),
+}
+
+
+@pytest.fixture(scope="module")
+def hessians():
+    return jax.jit(jax.jacfwd(jax.jacfwd(lambda v: model(v.reshape(4, 3)))))(X.ravel())
+
+
+def traces(hessians, matrix):
+    return jax.tree.map(lambda h: np.einsum("...ab,ab", np.asarray(h), matrix), hessians)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_traced_weights(form, hessians):
+    weights, matrix = FORMS[form]()
+    jet = jax.jit(lambda x, w: flaxlap.forward_laplacian(model, weights=w)(x))(X, weights)
+    assert_close(jet.laplacian, traces(hessians, matrix))
+
+
+@pytest.mark.parametrize("form", ["per_coordinate", "matrix", "low_rank", "bcoo"])
+def test_weights_for_each_sample(form, hessians):
+    weights, matrix = FORMS[form]()
+    doubled = jax.tree.map(
+        lambda a: jnp.stack([a, 2 * a if a.dtype.kind == "f" else a]), jax.tree.leaves(weights)
+    )
+
+    def one(leaves):
+        return flaxlap.forward_laplacian(model, weights=jax.tree.structure(weights).unflatten(leaves))(
+            X
+        ).laplacian
+
+    both = jax.jit(jax.vmap(one))(doubled)
+    assert_close(
+        jax.tree.map(lambda y: y[1], both), traces(hessians, (4 if form == "low_rank" else 2) * matrix)
+    )
+
+
+def test_pytree_of_weights():
+    x = {"r": X[:2], "t": 0.3}
+    fn = lambda p: jnp.sin(p["r"] * p["t"]).prod()
+    weights = {"r": np.array([[2.0], [-1.0]]), "t": 0.0}
+    assert_matches_oracle(fn, x, weights=weights, matrix=np.diag([2.0, 2, 2, -1, -1, -1, 0]))
+    assert_matches_oracle(fn, x, weights=indefinite(x))
+
+
+def test_sparse_weights_stay_sparse():
+    size = 3000
+    ring = np.stack([np.arange(size), (np.arange(size) + 1) % size], 1)
+    weights = sparse.BCOO((jnp.ones(size), jnp.asarray(ring)), shape=(size, size))
+    jet_of = jax.jit(
+        flaxlap.forward_laplacian(lambda x: jnp.sum(x) ** 2 + x @ jnp.roll(x, 1), weights=weights)
+    )
+    assert f"{size}x{size}" not in jet_of.lower(jnp.ones(size)).as_text()
+    assert jet_of(jnp.ones(size)).laplacian == 3 * size
+
+
+WIDE = normal(6, 40)
+
+
+def wide_network(params, x):
+    for kernel in params:
+        x = jnp.tanh(x @ kernel)
+    return x
+
+
+@pytest.mark.parametrize("rank_lost", [False, True])
+def test_gradients_through_a_bottleneck(rank_lost):
+    params = [normal(7, 40, 8) / 6 * (np.arange(8) < 3 if rank_lost else 1), normal(8, 8, 8), normal(9, 8, 2)]
+    assert [row.width for row in flaxlap.explain(wide_network, params, WIDE, argnums=1).rows][-1] == 8
+
+    def loss(transform, params, x, w):
+        jet = transform(lambda y: wide_network(params, y), x, w)
+        return jnp.sum(jet.laplacian**2) + jnp.sum(jet.jacobian**2), jet
+
+    ours = lambda fn, x, w: flaxlap.forward_laplacian(fn, weights=w)(x)
+    found, expected = (
+        jax.jit(jax.grad(loss, (1, 2, 3), has_aux=True), static_argnums=0)(
+            transform, params, WIDE, indefinite(WIDE)
+        )
+        for transform in (ours, nested_autodiff)
+    )
+    assert_close(found, expected)
