@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 from jax._src import core as _core
+from jax._src import dispatch as _dispatch
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _pe
 from jax._src.state import discharge as _discharge
@@ -131,12 +132,19 @@ def is_jax_primitive(primitive: Primitive) -> bool:
 
 
 def partitioning(ctx: mlir.LoweringRuleContext) -> str:
-    """Whether the program being lowered is split over devices: "none", "automatic" or "partly manual"."""
+    """How a custom call must be split over devices: "none", "automatic", or "unsupported" by JAX."""
     axes = ctx.module_context.axis_context
     if hasattr(axes, "num_devices"):
-        return "none" if axes.num_devices == 1 else "automatic"
+        if axes.num_devices == 1:
+            return "none"
+        return "unsupported" if axes.device_assignment is None else "automatic"
     automatic = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
-    return "partly manual" if any(size > 1 for size in automatic) else "none"
+    return "unsupported" if any(size > 1 for size in automatic) else "none"
+
+
+def needs_devices_to_lower(primitive: Primitive) -> None:
+    """For a primitive that lowers to `custom_partitioning`."""
+    _dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def lowering_platform(ctx: mlir.LoweringRuleContext) -> str:
@@ -161,7 +169,8 @@ def with_plain_variables(root: Any) -> Any:
     """`root`, or a copy of it in which hijax and ref variables hold ordinary arrays."""
     variables = [node for _, node in nnx.iter_graph(root, graph=True) if isinstance(node, nnx.Variable)]
     special = any(variable.hijax or variable.ref for variable in variables)
-    return nnx.vars_as(root, hijax=False, ref=False, allow_duplicates=True) if special else root
+    convert = nnx.with_vars if hasattr(nnx, "with_vars") else nnx.vars_as
+    return convert(root, hijax=False, ref=False, allow_duplicates=True) if special else root
 
 
 def is_mutable(aval: Any) -> bool:
@@ -186,6 +195,11 @@ def without_local_references(jaxpr: Jaxpr) -> Jaxpr:
     return jax.make_jaxpr(lambda *args: as_function(pure)(*consts, *args))(*jaxpr.in_avals)
 
 
-def sample_type(batch: jax.Array) -> Any:
+def batch_type(sample: Any, like: Any) -> Any:
+    """The type `sample`, with the leading axis of the type `like`."""
+    return _core.unmapped_aval(like.shape[0], 0, sample, like.sharding.spec[0])
+
+
+def sample_type(batch: Any) -> Any:
     """The type of one row of `batch`, with its sharding."""
-    return _core.mapped_aval(len(batch), 0, jax.typeof(batch))
+    return _core.mapped_aval(batch.shape[0], 0, _core.shaped_abstractify(batch))

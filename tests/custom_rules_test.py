@@ -94,6 +94,7 @@ def test_rule_is_used_by_the_transform_alone():
     assert_matches_oracle(jax.grad(fn), 1.0)
 
 
+@pytest.mark.filterwarnings("ignore:.*closes over a value:flaxlap.EfficiencyWarning")
 def test_function_and_rule_close_over_traced_values():
     def outer(x, w):
         scale = 2 * w

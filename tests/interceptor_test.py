@@ -144,11 +144,11 @@ def test_sown_values_survive():
     assert layer.attention_weights.get_value()[0].shape == (2, 2, 2)
 
 
-@pytest.mark.parametrize("kind", ["hijax", "ref"])
-def test_mutable_variables(kind):
+@pytest.mark.parametrize("hijax", [False, True])
+def test_mutable_variables(hijax):
     plain = nnx.Sequential(Block(nnx.Rngs(0)), Counting())
     expected = jax.jit(flaxlap.forward_laplacian(plain))(X)
-    model = nnx.vars_as(plain, **{kind: True})
+    model = nnx.vars_as(plain, hijax=hijax, ref=True)
     assert_close(jax.jit(flaxlap.forward_laplacian(model))(X), expected)
     assert model.layers[1].calls[...] == 0
     intercepted = flaxlap.intercept(model)

@@ -111,9 +111,20 @@ def _impl(*args: jax.Array, site: Site) -> list[jax.Array]:
         return _run(*args, site=site)
 
 
-@kernel_p.def_abstract_eval
-def _abstract_eval(*avals: Any, site: Site) -> list[Any]:
+@functools.lru_cache(maxsize=1024)
+def _sample_results(site: Site, avals: tuple[Any, ...]) -> list[Any]:
     return jax.make_jaxpr(site.reference)(*avals).out_avals
+
+
+def _abstract_eval(*avals: Any, site: Site) -> list[Any]:
+    if not site.batch_rank:
+        return _sample_results(site, avals)
+    like = max(avals, key=lambda aval: (aval.shape[0] != 1, aval.sharding.spec[0] is not None))
+    inner = dataclasses.replace(site, batch_rank=site.batch_rank - 1)
+    return [
+        _compat.batch_type(aval, like)
+        for aval in _abstract_eval(*map(_compat.sample_type, avals), site=inner)
+    ]
 
 
 def add_batch_axis(args: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
@@ -146,7 +157,7 @@ def jvp_through(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequen
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
     platform = _compat.lowering_platform(ctx)
     split = "none" if site.local else _compat.partitioning(ctx)
-    if site.obstacle(platform, ctx.avals_in) or split == "partly manual":
+    if site.obstacle(platform, ctx.avals_in) or split == "unsupported":
         return mlir.lower_fun(site.without_kernel, multiple_results=True)(ctx, *args)
     if split == "automatic":
         local = functools.partial(kernel_p.bind, site=dataclasses.replace(site, local=True))
@@ -156,7 +167,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
     return jax.ffi.ffi_lowering(library.target(site.op.name, platform))(ctx, *args, present=np.int64(present))
 
 
+kernel_p.def_abstract_eval(_abstract_eval)
 _compat.register_batching(kernel_p, _batch)
+_compat.needs_devices_to_lower(kernel_p)
 ad.primitive_jvps[kernel_p] = lambda primals, tangents, *, site: jvp_through(
     site.reference, primals, tangents
 )

@@ -76,6 +76,15 @@ class _Reshaped(Exception):
     """The call added or removed state, which a jaxpr cannot express."""
 
 
+def _write_back(nodes: list[Any], updates: dict[Any, Any]) -> None:
+    held = dict(nnx.iter_graph(nodes, graph=True))
+    for key, new in updates.items():
+        if isinstance(held[key], nnx.Variable) and held[key].ref:
+            held[key][...] = new[...]
+        else:
+            nnx.update(nodes, nnx.from_flat_state({key: new}))
+
+
 def _marked_call(layer: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     layer_type = subclassing.original_class(layer)
     nodes, rest, attach = detach_nodes((layer, args, kwargs))
@@ -127,7 +136,7 @@ def _marked_call(layer: Any, path: str, args: tuple[Any, ...], kwargs: dict[str,
 
     flat = marker.bind(jaxpr, arrays, marker.Mark(layer_type.__name__, path, flat_rule))
     if updates := jax.tree.unflatten(found["updates"], flat[count:]):
-        nnx.update(nodes, nnx.from_flat_state(updates))
+        _write_back(nodes, updates)
     return jax.tree.unflatten(found["out"], flat[:count])
 
 

@@ -1,5 +1,6 @@
 """Calls, loops and branches. Each stays one operation, with the jets' parts as further operands."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.sharding import PartitionSpec
 from flaxlap import _compat
 from flaxlap.core import interpreter
 from flaxlap.core.context import Context
-from flaxlap.core.jet import value_of
+from flaxlap.core.jet import JetArray, is_jet, linear, value_of
 from flaxlap.core.layout import Layout, Packed, pack, settled, unpack
 from flaxlap.core.registry import Call, rule_for
 from flaxlap.rules import families
@@ -141,17 +142,22 @@ def while_loop(call: Call) -> Any:
 
 @rule_for("cond")
 def cond(call: Call) -> Any:
-    which, *args = settled(call.args)
+    which, *args = call.args
+    # JAX cannot vmap a branch that reads arrays which vary over fewer mesh axes than its predicate.
+    vary = functools.partial(_compat.vary_over, axes=_compat.varying_mesh_axes(which))
+    args = [
+        JetArray(x.value, (x.jacobian.map_data(vary), linear(vary, x.laplacian))) if is_jet(x) else x
+        for x in args
+    ]
+    outer = call.context.replace(metric=jax.tree.map(vary, call.context.metric))
 
     def branch(jaxpr: Any, context: Context) -> list[Any]:
         return _only(call.wanted, interpreter.run(jaxpr, settled(args), context, call.wanted))
 
-    quiet, layouts = call.context.replace(observer=None), [Layout()] * len(call.wanted)
+    quiet, layouts = outer.replace(observer=None), [Layout()] * len(call.wanted)
     for jaxpr in call.params["branches"]:
         layouts = [a | b for a, b in zip(layouts, _layouts_of(lambda jaxpr=jaxpr: branch(jaxpr, quiet)))]
-    branches = [
-        lambda jaxpr=jaxpr: pack(layouts, branch(jaxpr, call.context)) for jaxpr in call.params["branches"]
-    ]
+    branches = [lambda jaxpr=jaxpr: pack(layouts, branch(jaxpr, outer)) for jaxpr in call.params["branches"]]
     if platforms := call.params.get("branches_platforms"):
         named = {name: fn for names, fn in zip(platforms, branches) for name in names or ["default"]}
         return unpack(layouts, lax.platform_dependent(**named))

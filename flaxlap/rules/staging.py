@@ -171,6 +171,12 @@ def run_rule(rule: FlatRule, call: Call, name: str) -> Any:
         jaxpr, _ = interpreter.trace(staged, call.args)
     except Declined:
         return NotImplemented
+    except jax.errors.UnexpectedTracerError:
+        call.context.warn_once(
+            f"The rule for {name} {call.where} closes over a value from inside the differentiated function, "
+            "so the primitive rules ran in its place. Pass that value as an argument."
+        )
+        return NotImplemented
     finally:
         _owner.reset(token)
     return interpreter.run(jaxpr, call.jets, call.context, call.wanted)
