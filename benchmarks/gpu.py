@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 
 ROOT = pathlib.Path(__file__).parents[1]
 TESTS = [f"tests/kernels/{name}_test.py" for name in ("ops", "cuda/device", "cuda/self_check")]
@@ -39,7 +40,7 @@ def _run(folder: str, *command: str, **variables: str) -> str:
     return done.stdout.strip()
 
 
-def _test(folder: str, *arguments: str, under: tuple[str, ...] = ()) -> str:
+def _test(folder: str, *arguments: str, under: Sequence[str] = ()) -> str:
     """The summary line. The workers share the GPU, so each takes only the memory that it needs."""
     workers = str(min(8, os.cpu_count() or 1))
     command = [*under, sys.executable, "-m", "pytest", "-q", "-n", workers, *arguments]
@@ -61,8 +62,8 @@ def main() -> None:
         if options.sanitize:
             for tool in SANITIZER_TOOLS:
                 # JAX probes the driver with calls that fail by design.
-                sanitizer = ("compute-sanitizer", f"--tool={tool}", "--kernel-name=kns=flaxlap")
-                sanitizer += ("--error-exitcode=1", "--target-processes=all", "--report-api-errors=no")
+                sanitizer = ["compute-sanitizer", f"--tool={tool}", "--kernel-name", "kns=flaxlap"]
+                sanitizer += ["--error-exitcode=1", "--target-processes=all", "--report-api-errors=no"]
                 summary = _test(folder, f"{TESTS[1]}::test_kernel_matches_reference", under=sanitizer)
                 parts.append(f"compute-sanitizer {tool}: no errors; {summary}.")
         else:

@@ -15,54 +15,92 @@ import jax
 import numpy as np
 
 from flaxlap.core import errors
+from flaxlap.core.support import Shape
 
 PLATFORMS = {"cuda"}
 
 _SAMPLES = 3
 _TOLERANCE = 1000  # in epsilons of the largest result
 
-_NORM = dict(jacobian=(5, 3, 300), unit=(3, 300), inverse=(3, 1), laplacian=(3, 300), scale=(1, 300))
-_QUERY, _KEY, _SCORES = (9, 2, 12), (19, 2, 12), (2, 9, 19)
-# One sample's operands: a few blocks' worth, with ragged edges.
-SHAPES: Mapping[str, Mapping[str, tuple[int, ...]]] = {
-    "elementwise": dict.fromkeys(["first", "second", "laplacian", "keep"], (5, 36))
-    | dict(jacobian=(11, 5, 36), diagonal=(5, 11)),
-    "layer_norm": _NORM | dict(diagonal=(3, 5)),
-    "rms_norm": _NORM | dict(diagonal=(1, 5)),
-    "attention": dict.fromkeys(["query", "query_laplacian"], _QUERY)
-    | dict.fromkeys(["key", "key_laplacian", "value", "value_laplacian"], _KEY)
-    | dict.fromkeys(["probabilities", "bias_laplacian", "mask"], _SCORES)
-    | dict(query_jacobian=(3, *_QUERY), key_jacobian=(3, *_KEY), value_jacobian=(3, *_KEY))
-    | dict(bias_jacobian=(3, *_SCORES), diagonal=(3,)),
-    "slogdet": dict(matrix=(2, 6, 6), jacobian=(5, 2, 6, 6), laplacian=(2, 6, 6), diagonal=(5,)),
+Shapes = dict[str, Shape]
+
+
+def _elementwise(features: int, **more: Shape) -> Shapes:
+    rows = dict.fromkeys(["first", "second", "laplacian", "keep"], (5, features))
+    return rows | dict(jacobian=(11, 5, features), **more)
+
+
+def _norm(features: int) -> Shapes:
+    rows = dict.fromkeys(["unit", "laplacian", "scale"], (3, features))
+    return rows | dict(jacobian=(5, 3, features), inverse=(3, 1), diagonal=(3, 5))
+
+
+def _attention(keys: int, depth: int) -> Shapes:
+    values = dict(query=(9, 2, depth), key=(keys, 2, depth), value=(keys, 2, depth))
+    scores = (2, 9, keys)
+    shapes: Shapes = dict(values, probabilities=scores, mask=scores, diagonal=(3,))
+    for name, shape in (values | dict(bias=scores)).items():
+        shapes |= {f"{name}_jacobian": (3, *shape), f"{name}_laplacian": shape}
+    return shapes
+
+
+def _slogdet(size: int) -> Shapes:
+    matrices = (2, size, size)
+    return dict(matrix=matrices, jacobian=(5, *matrices), laplacian=matrices, diagonal=(5,))
+
+
+# One sample's operands, for each op. The sizes reach every tile size, and both aligned and ragged rows.
+SHAPES: Mapping[str, list[Shapes]] = {
+    "elementwise": [
+        _elementwise(36, diagonal=(5, 11)),
+        _elementwise(36, offset=(11, 1, 36)),
+        _elementwise(7, gram=(5, 11, 11)),
+    ],
+    "layer_norm": [_norm(300), _norm(45)],
+    "rms_norm": [_norm(300), _norm(45)],
+    "attention": [_attention(14, 12), _attention(19, 5), _attention(42, 12), _attention(64, 12)],
+    "slogdet": [_slogdet(7), _slogdet(20)],
 }
 
 _lock = threading.Lock()
 _verdicts: dict[tuple[str, str, np.dtype], str | None] = {}
 
 
-def _draw(rng: np.random.Generator, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def _draw(rng: np.random.Generator, name: str, shape: Shape, dtype: np.dtype) -> np.ndarray:
     x = rng.normal(size=(_SAMPLES, *shape))
     if name in ("keep", "mask"):
         return x > -1
+    if name == "gram":
+        x = x + x.swapaxes(-1, -2)
     if name == "matrix":  # well conditioned, with its pivots off the diagonal
-        x = 0.1 * x + np.roll(np.eye(shape[-1]), 1, 0)
+        x = 0.05 * x + np.roll(np.eye(shape[-1]), 1, 0)
     return x.astype(dtype)
+
+
+def _devices(platform: str) -> list[Any]:
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
 
 
 def _disagreement(op: Any, dtype: np.dtype, device: Any) -> str | None:
     rng = np.random.default_rng(0)
-    operands = {name: _draw(rng, name, shape, dtype) for name, shape in SHAPES[op.name].items()}
+    cases = [
+        {name: _draw(rng, name, shape, dtype) for name, shape in case.items()} for case in SHAPES[op.name]
+    ]
 
-    def run(fn: Callable[..., Any]) -> list[np.ndarray]:
+    def run(fn: Callable[..., Any], device: Any) -> list[np.ndarray]:
+        program = jax.jit(lambda cases: [y for case in cases for y in jax.vmap(fn)(**case)])
         with jax.enable_x64(dtype == np.float64), jax.transfer_guard("allow"):
-            return jax.device_get(jax.jit(jax.vmap(fn))(**jax.device_put(operands, device)))
+            return jax.device_get(program(jax.device_put(cases, device)))
 
     try:
-        results = list(zip(run(functools.partial(op, "native")), run(op.reference)))
+        results = run(functools.partial(op, "native"), device)
     except (RuntimeError, FloatingPointError) as error:
         return f"it did not run ({error})"
-    for actual, expected in results:
+    # The CPU compiles the reference sooner, if JAX may use it.
+    for actual, expected in zip(results, run(op.reference, [*_devices("cpu"), device][0])):
         deviation = np.abs(actual - expected).max() / np.abs(expected).max()
         if not deviation <= _TOLERANCE * np.finfo(dtype).eps:
             return f"it is off by {deviation:.1e} of the largest result"
@@ -70,9 +108,8 @@ def _disagreement(op: Any, dtype: np.dtype, device: Any) -> str | None:
 
 
 def _check(op: Any, platform: str, dtype: np.dtype) -> str | None:
-    try:
-        devices = {device.device_kind: device for device in reversed(jax.local_devices(backend=platform))}
-    except RuntimeError:
+    devices = {device.device_kind: device for device in reversed(_devices(platform))}
+    if not devices:
         return f"no {platform} device to check the kernel on"
     for kind, device in devices.items():
         # A new thread is outside the caller's traces, meshes and other JAX contexts.
