@@ -203,3 +203,10 @@ def batch_type(sample: Any, like: Any) -> Any:
 def sample_type(batch: Any) -> Any:
     """The type of one row of `batch`, with its sharding."""
     return _core.mapped_aval(batch.shape[0], 0, _core.shaped_abstractify(batch))
+
+
+def has_escaped(x: Any) -> bool:
+    """Whether `x` is a tracer of a trace that has ended."""
+    return isinstance(x, jax.core.Tracer) and x._trace not in _core.unsafe_get_trace_stack(
+        _core.trace_ctx.trace
+    )

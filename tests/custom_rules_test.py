@@ -113,6 +113,15 @@ def test_function_and_rule_close_over_traced_values():
     assert_matches_oracle(lambda x: outer(x, x[::-1]), X)
 
 
+def test_rule_may_close_over_values_from_outside_the_transform():
+    def run(slope):
+        fn = flaxlap.custom_laplacian(jnp.sin)
+        fn.defrule(lambda x: jets.elementwise(x, jnp.sin(x.value), slope, 0.0))
+        return flaxlap.forward_laplacian(fn)(1.0).jacobian
+
+    assert jax.jit(jax.vmap(run))(jnp.array([5.0, 6.0])).tolist() == [5, 6]
+
+
 @pytest.mark.parametrize(("wrong", "words"), [(0, "value"), (1, "first"), (2, "second")])
 def test_checker_finds_each_kind_of_mistake(wrong, words):
     class Sine(nnx.Module):

@@ -158,6 +158,10 @@ def cond(call: Call) -> Any:
     for jaxpr in call.params["branches"]:
         layouts = [a | b for a, b in zip(layouts, _layouts_of(lambda jaxpr=jaxpr: branch(jaxpr, quiet)))]
     branches = [lambda jaxpr=jaxpr: pack(layouts, branch(jaxpr, outer)) for jaxpr in call.params["branches"]]
+    if _compat.varying_mesh_axes(
+        which
+    ):  # jit keeps NumPy constants from becoming operands, for the same reason
+        branches = [*map(jax.jit, branches)]
     if platforms := call.params.get("branches_platforms"):
         named = {name: fn for names, fn in zip(platforms, branches) for name in names or ["default"]}
         return unpack(layouts, lax.platform_dependent(**named))

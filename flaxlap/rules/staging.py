@@ -172,11 +172,13 @@ def run_rule(rule: FlatRule, call: Call, name: str) -> Any:
     except Declined:
         return NotImplemented
     except jax.errors.UnexpectedTracerError:
+        jaxpr = None
+    finally:
+        _owner.reset(token)
+    if jaxpr is None or any(map(_compat.has_escaped, jaxpr.consts)):
         call.context.warn_once(
             f"The rule for {name} {call.where} closes over a value from inside the differentiated function, "
             "so the primitive rules ran in its place. Pass that value as an argument."
         )
         return NotImplemented
-    finally:
-        _owner.reset(token)
     return interpreter.run(jaxpr, call.jets, call.context, call.wanted)
