@@ -1,0 +1,179 @@
+"""Variational Monte Carlo with K-FAC, with the walkers sharded over all devices of all processes."""
+
+import functools
+import pathlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import _checkpoints
+import _plot
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tqdm
+from absl import app, flags, logging
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import flaxlap
+import flaxlap.kfac
+
+flags.DEFINE_integer("steps", 1000, "Training steps.", lower_bound=1)
+flags.DEFINE_integer("walkers", 512, "Markov chains, over all devices.", lower_bound=2)
+flags.DEFINE_integer("burn_in", 30, "Steps of sampling alone, before training and before evaluation.", 0)
+flags.DEFINE_integer("evaluation_steps", 300, "Steps of the final evaluation.", lower_bound=1)
+flags.DEFINE_integer("checkpoint_every", 200, "Steps between checkpoints.", lower_bound=1)
+flags.DEFINE_integer("seed", 0, "Seeds the parameters and the walkers.")
+flags.DEFINE_string("output", None, "The folder for checkpoints and the plot. By default runs/<name>.")
+flags.DEFINE_bool("resume", False, "Go on from the last checkpoint, where otherwise it is replaced.")
+flags.DEFINE_string("coordinator", None, "The host:port of process 0, for a run of several processes.")
+flags.DEFINE_integer("num_processes", 1, "How many processes share the walkers.", lower_bound=1)
+flags.DEFINE_integer("process_id", 0, "Which of them this is.", lower_bound=0)
+FLAGS = flags.FLAGS
+
+
+class Problem(NamedTuple):
+    """A Hamiltonian and how to sample it. The functions take one walker, x."""
+
+    name: str
+    description: str  # a checkpoint with another description is refused
+    exact_energy: float | None
+    make_model: Callable[[nnx.Rngs], nnx.Module]  # model(x) is log psi
+    local_energy: Callable[[Any, jax.Array], jax.Array]  # of (model, x)
+    draw: Callable[[jax.Array], jax.Array]  # a first x, from a key
+    propose: Callable[..., tuple[jax.Array, Any]]  # (key, x, reach) -> y, log p(x | y) - log p(y | x)
+    moves: int  # Metropolis moves in a step
+
+
+class Chains(NamedTuple):
+    walkers: jax.Array
+    reach: jax.Array  # the size of a move, at most 1
+    key: jax.Array
+
+
+@functools.partial(jax.jit, static_argnames="problem")
+def walk(problem: Problem, model: Any, chains: Chains, adapt: bool) -> Chains:
+    """Metropolis moves towards |psi|^2."""
+    log_density = jax.vmap(lambda x: 2 * model(x).real)
+    count = len(chains.walkers)
+
+    def move(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+        (x, density), keys = state, jax.random.split(key)
+        y, bias = jax.vmap(problem.propose, (0, 0, None))(jax.random.split(keys[0], count), x, chains.reach)
+        new = log_density(y)
+        accept = jnp.log(jax.random.uniform(keys[1], (count,))) < new - density + bias
+        return (jax.vmap(jnp.where)(accept, y, x), jnp.where(accept, new, density)), accept
+
+    keys = jax.random.split(chains.key, problem.moves + 1)
+    (walkers, _), accepted = jax.lax.scan(move, (chains.walkers, log_density(chains.walkers)), keys[1:])
+    reach = jnp.minimum(chains.reach * jnp.exp(adapt * (accepted.mean() - 0.5)), 1)
+    return Chains(walkers, reach, keys[0])
+
+
+@functools.partial(jax.jit, static_argnames="problem")
+def measure(problem: Problem, model: Any, walkers: jax.Array) -> jax.Array:
+    return flaxlap.chunked_vmap(problem.local_energy, (None, 0))(model, walkers)
+
+
+@jax.jit
+def learn(model: Any, optimizer: Any, walkers: jax.Array, energies: jax.Array) -> tuple[Any, Any, jax.Array]:
+    """One K-FAC step along dE = 2 Re mean(conj(E_L - E) d log psi). Also returns E."""
+    energy = jnp.nanmean(energies.real)
+    excess = jnp.nan_to_num(energies - energy)
+    excess /= jnp.maximum(1, abs(excess) / (5 * abs(excess).mean() + 1e-12))  # tames the walkers near nodes
+    excess -= excess.mean()
+    grads = nnx.grad(lambda model: 2 * jnp.mean(excess.conj() * jax.vmap(model)(walkers)).real)(model)
+    optimizer.update(model, grads, walkers)
+    return model, optimizer, energy
+
+
+def progress(label: str, start: int, stop: int) -> tqdm.tqdm:
+    return tqdm.trange(start, stop, initial=start, total=stop, desc=label, disable=jax.process_index() > 0)
+
+
+def say(text: str) -> None:
+    if jax.process_index() == 0:
+        print(text, flush=True)
+
+
+def burn_in(problem: Problem, model: Any, chains: Chains) -> Chains:
+    for _ in range(FLAGS.burn_in):
+        chains = jax.block_until_ready(walk(problem, model, chains, adapt=True))
+    return chains
+
+
+def evaluate(problem: Problem, model: Any, chains: Chains) -> tuple[float, float]:
+    """The energy from new samples, unclipped, and its standard error.
+
+    The chains are independent, so the spread of their own means allows for any autocorrelation in them.
+    """
+    chains, total = burn_in(problem, model, chains), jnp.zeros(())
+    for _ in progress("evaluating", 0, FLAGS.evaluation_steps):
+        chains = walk(problem, model, chains, adapt=False)
+        total = jax.block_until_ready(total + measure(problem, model, chains.walkers).real)
+    means = total / FLAGS.evaluation_steps
+    return float(means.mean()), float(means.std(ddof=1) / np.sqrt(len(means)))
+
+
+def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: Any) -> tuple[Any, Chains]:
+    def start() -> tuple[Any, Chains]:
+        model = problem.make_model(nnx.Rngs(jax.random.key(FLAGS.seed, impl="rbg")))  # quick to compile
+        keys = jax.random.split(jax.random.key(FLAGS.seed), FLAGS.walkers + 1)
+        return model, Chains(jax.vmap(problem.draw)(keys[1:]), jnp.array(0.3, float), keys[0])
+
+    shared, sharded = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("walkers"))
+    model, chains = jax.jit(start, out_shardings=(shared, Chains(sharded, shared, shared)))()
+    optimizer = flaxlap.kfac.Optimizer(model, chains.walkers, **kfac_options)
+
+    def arrays() -> dict[str, Any]:
+        return {"model": nnx.state(model), "optimizer": nnx.state(optimizer), "chains": chains}
+
+    checkpoints = _checkpoints.Checkpoints(
+        folder / "checkpoints", f"{problem.description}, {FLAGS.walkers} walkers"
+    )
+    if FLAGS.resume and checkpoints.latest_step() is not None:
+        saved, history = checkpoints.read(arrays())
+        nnx.update(model, saved["model"])
+        nnx.update(optimizer, saved["optimizer"])
+        chains = saved["chains"]
+        say(f"resuming after step {len(history)}")
+    else:
+        checkpoints.clear()
+        chains, history = burn_in(problem, model, chains), []
+
+    for step in (bar := progress("training", len(history), FLAGS.steps)):
+        chains = walk(problem, model, chains, adapt=True)
+        energies = measure(problem, model, chains.walkers)
+        model, optimizer, energy = learn(model, optimizer, chains.walkers, energies)
+        history.append(float(energy))
+        bar.set_postfix_str(f"E = {np.mean(history[-50:]):.4f}", refresh=False)
+        if (step + 1) % FLAGS.checkpoint_every == 0 or step + 1 == FLAGS.steps:
+            checkpoints.write(arrays(), history)
+    checkpoints.close()
+    if jax.process_index() == 0:
+        _plot.convergence(folder / "convergence.png", history, "energy", problem.exact_energy)
+    return model, chains
+
+
+def solve(problem: Problem, **kfac_options: Any) -> None:
+    """Trains, plots, and prints the energy."""
+    logging.set_verbosity(logging.WARNING)
+    if (FLAGS.num_processes > 1) != bool(FLAGS.coordinator):
+        raise app.UsageError("Give --coordinator and --num_processes together.")
+    if FLAGS.coordinator:
+        jax.distributed.initialize(
+            FLAGS.coordinator,
+            FLAGS.num_processes,
+            FLAGS.process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=FLAGS.coordinator,  # and not every interface of the host
+        )
+    if FLAGS.walkers % jax.device_count():
+        raise app.UsageError(f"--walkers must be a multiple of the {jax.device_count()} devices.")
+    folder = pathlib.Path(FLAGS.output or f"runs/{problem.name}")
+    with jax.set_mesh(mesh := Mesh(jax.devices(), "walkers")):
+        mean, error = evaluate(problem, *train(problem, folder, mesh, **kfac_options))
+    say(f"plot {folder / 'convergence.png'}")
+    if problem.exact_energy is not None:
+        say(f"exact {problem.exact_energy:.6f}")
+    say(f"energy {mean:.6f} +- {error:.6f}")

@@ -1,0 +1,107 @@
+"""Poisson's equation in the 100-dimensional unit ball: -Laplacian u = f inside, and u = 0 on the sphere.
+
+The network sees f alone. The solution, from which f is worked out by hand, only measures the error.
+
+python examples/pinn.py
+"""
+
+import pathlib
+
+import _plot
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tqdm
+from absl import app, flags, logging
+from flax import nnx
+
+import flaxlap
+
+flags.DEFINE_integer("dimensions", 100, "Of the ball.", lower_bound=1)
+flags.DEFINE_integer("steps", 9000, "Training steps.", lower_bound=1)
+flags.DEFINE_integer("batch", 128, "New points in each step.", lower_bound=1)
+flags.DEFINE_integer("seed", 0, "Seeds the parameters and the points.")
+flags.DEFINE_string("output", "runs/pinn", "The folder for the plot.")
+FLAGS = flags.FLAGS
+
+PHASES = np.arange(4.0)
+
+
+def waves(dimensions: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(len(PHASES), dimensions))
+
+
+def solution(x: jax.Array) -> jax.Array:
+    return (1 - x @ x) * jnp.sin(waves(len(x)) @ x + PHASES).sum()
+
+
+def source(x: jax.Array) -> jax.Array:
+    k = waves(len(x))
+    sines, cosines = jnp.sin(k @ x + PHASES), jnp.cos(k @ x + PHASES)
+    return (2 * len(x) + (1 - x @ x) * (k * k).sum(1)) @ sines + 4 * (k @ x) @ cosines
+
+
+class Network(nnx.Module):
+    """An MLP, times a factor that meets the boundary condition."""
+
+    def __init__(self, dimensions: int, rngs: nnx.Rngs, width: int = 32) -> None:
+        self.first = nnx.Linear(dimensions, width, bias_init=nnx.initializers.normal(1.0), rngs=rngs)
+        self.second = nnx.Linear(width, width, rngs=rngs)
+        self.out = nnx.Linear(width, 1, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        h = nnx.silu(self.first(x * len(x) ** 0.5 / 4))
+        return (1 - x @ x) * self.out(nnx.silu(self.second(h)))[0]
+
+
+def points(key: jax.Array, count: int, spread: int) -> jax.Array:
+    """Random directions, with radius^spread uniform: the volume's own measure if spread is the dimension."""
+    keys = jax.random.split(key)
+    x = jax.random.normal(keys[0], (count, FLAGS.dimensions))
+    radii = jax.random.uniform(keys[1], (count, 1)) ** (1 / spread)
+    return radii * x / jnp.linalg.norm(x, axis=1, keepdims=True)
+
+
+@jax.jit
+def relative_error(model: Network, x: jax.Array) -> jax.Array:
+    exact = jax.vmap(solution)(x)
+    return jnp.linalg.norm(jax.vmap(model)(x) - exact) / jnp.linalg.norm(exact)
+
+
+def loss(model: Network, x: jax.Array) -> jax.Array:
+    laplacian = jax.vmap(flaxlap.forward_laplacian(model))(x).laplacian
+    return jnp.mean((laplacian + jax.vmap(source)(x)) ** 2)
+
+
+@jax.jit
+def learn(
+    model: Network, optimizer: nnx.Optimizer, rngs: nnx.Rngs
+) -> tuple[Network, nnx.Optimizer, nnx.Rngs]:
+    # Nearly all of the volume lies next to the sphere, so training draws more from the inside.
+    optimizer.update(model, nnx.grad(loss)(model, points(rngs(), FLAGS.batch, spread=10)))
+    return model, optimizer, rngs
+
+
+def main(argv: list[str]) -> None:
+    if argv[1:]:
+        raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
+    logging.set_verbosity(logging.WARNING)
+    rngs = nnx.Rngs(FLAGS.seed)
+    model = Network(FLAGS.dimensions, rngs)
+    optimizer = nnx.Optimizer(
+        model, optax.adam(optax.cosine_decay_schedule(1e-2, FLAGS.steps)), wrt=nnx.Param
+    )
+    watched, errors = points(rngs(), 512, FLAGS.dimensions), []
+    for _ in (bar := tqdm.trange(FLAGS.steps, desc="training")):
+        model, optimizer, rngs = learn(model, optimizer, rngs)
+        errors.append(float(relative_error(model, watched)))
+        bar.set_postfix_str(f"error = {errors[-1]:.4f}", refresh=False)
+    _plot.convergence(path := pathlib.Path(FLAGS.output, "convergence.png"), errors, "relative L2 error", 0)
+    print(f"plot {path}")
+    print(f"with uniform radii {relative_error(model, points(rngs(), 50_000, 1)):.6f}")
+    print(f"relative L2 error {relative_error(model, points(rngs(), 50_000, FLAGS.dimensions)):.6f}")
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,45 @@
+"""The molecule example as two processes, joined by `jax.distributed` on loopback."""
+
+import json
+import socket
+
+import numpy as np
+
+from tests.examples_test import energy, finish, has_plot, start
+
+ARGUMENTS = ["molecule", "He", "--walkers=16", "--burn_in=2", "--evaluation_steps=3"]
+# In float32, sums taken in another order would in time turn a Metropolis decision.
+ENVIRONMENT = {"JAX_ENABLE_X64": "1"}
+
+
+def run_pair(folder, *arguments):
+    """What process 0 prints."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        joined = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2", *arguments]
+    pair = [start(folder, *ARGUMENTS, *joined, f"--process_id={i}", **ENVIRONMENT) for i in range(2)]
+    try:
+        first, second = map(finish, pair)
+    finally:
+        for process in pair:
+            process.kill()
+    assert "energy" not in second
+    return first
+
+
+def history(folder, step):
+    return json.loads((folder / f"checkpoints/{step}/notes/metadata").read_text())["history"]
+
+
+def test_two_processes_give_the_results_of_one(tmp_path):
+    alone = finish(start(tmp_path, *ARGUMENTS, "--steps=8", "--output=one", **ENVIRONMENT))
+    together = run_pair(tmp_path, "--steps=8", "--output=two")
+    np.testing.assert_allclose(history(tmp_path / "two", 8), history(tmp_path / "one", 8), rtol=1e-9)
+    np.testing.assert_allclose(energy(together), energy(alone), rtol=0, atol=1.5e-6)  # as printed
+    assert has_plot(tmp_path / "two")
+
+    # The pair's checkpoint holds all the walkers, so one process can go on from it.
+    for output in ["one", "two"]:
+        resumed = start(tmp_path, *ARGUMENTS, "--steps=10", f"--output={output}", "--resume", **ENVIRONMENT)
+        assert "resuming after step 8" in finish(resumed)
+    np.testing.assert_allclose(history(tmp_path / "two", 10), history(tmp_path / "one", 10), rtol=1e-9)
