@@ -87,5 +87,6 @@ ASAN_RUNTIME = ["@gcc//:env/lib/lib%s.so" % name for name in ["asan", "ubsan", "
 ASAN_EXPORTS = {
     "ASAN_OPTIONS": "detect_leaks=0",
     "LD_PRELOAD": " ".join(["$root/$(rootpath %s)" % label for label in ASAN_RUNTIME]),
+    "PYTEST_ADDOPTS": "--capture=sys",  # Otherwise the report dies with the process.
     "UBSAN_OPTIONS": "print_stacktrace=1",
 }
