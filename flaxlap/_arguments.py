@@ -20,7 +20,8 @@ def check_options(fn: Any, argnums: Any, kernels: Any) -> None:
     where = errors.source_line()
     if not callable(fn):
         raise errors.ArgumentTypeError(
-            f"`fn` is a {type(fn).__name__} at {where}, which cannot be called. Pass a function or an NNX module."
+            f"`fn` is a {type(fn).__name__} at {where}, which cannot be called. Pass a function or an NNX "
+            "module."
         )
     numbers = argnums if isinstance(argnums, (tuple, list)) else [argnums]
     if not numbers or not all(isinstance(n, (int, np.integer)) and not isinstance(n, bool) for n in numbers):
@@ -78,7 +79,8 @@ def positions(argnums: int | Sequence[int], args: Sequence[Any]) -> list[int]:
                 if "complex" in str(kind):
                     remedy = "Pass its real and imaginary parts, and join them inside the function."
                 raise errors.ArgumentTypeError(
-                    f"Differentiated inputs must be real floats, but argument {position} holds {kind} at {where}. {remedy}"
+                    f"Differentiated inputs must be real floats, but argument {position} holds {kind} at "
+                    f"{where}. {remedy}"
                 )
     if not jax.tree.leaves([args[position] for position in chosen]):
         raise errors.ArgumentValueError(

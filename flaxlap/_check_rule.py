@@ -78,7 +78,7 @@ def check_rule(
                 error = np.abs(np.asarray(a) - b).max(initial=0)
                 if not error <= allowed * scale:
                     raise errors.RuleMismatchError(
-                        f"The {part} of result {number} is off by {error:.3g}, against a scale of {scale:.3g}, with "
-                        f"{label} at {errors.source_line()}. Check the rule's "
+                        f"The {part} of result {number} is off by {error:.3g}, against a scale of "
+                        f"{scale:.3g}, with {label} at {errors.source_line()}. Check the rule's "
                         + {"value": "value.", "jacobian": "first derivative."}.get(part, "second derivative.")
                     )

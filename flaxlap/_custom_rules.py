@@ -32,8 +32,9 @@ def register_primitive_rule(primitive: Primitive) -> Callable[[_R], _R]:
     """
     if not isinstance(primitive, Primitive):
         raise errors.ArgumentTypeError(
-            f"`register_primitive_rule` got {primitive!r} at {errors.source_line()}, which is not a JAX primitive. "
-            "Write `@flaxlap.register_primitive_rule(my_p)`; for a function, use `custom_laplacian`."
+            f"`register_primitive_rule` got {primitive!r} at {errors.source_line()}, which is not a JAX "
+            "primitive. Write `@flaxlap.register_primitive_rule(my_p)`; for a function, use "
+            "`custom_laplacian`."
         )
 
     def register(rule: _R) -> _R:

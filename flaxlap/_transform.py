@@ -51,8 +51,8 @@ def _split_aux(out: Any) -> tuple[Any, Any]:
 def _as_array(leaf: Any) -> jax.Array:
     if not isinstance(leaf, (jax.Array, np.ndarray, np.generic, bool, int, float, complex)):
         raise errors.ArgumentTypeError(
-            f"The function returned a {type(leaf).__name__} at {errors.source_line()}, which is not an array. "
-            "Return such things as auxiliary data, with `has_aux=True`."
+            f"The function returned a {type(leaf).__name__} at {errors.source_line()}, which is not an "
+            "array. Return such things as auxiliary data, with `has_aux=True`."
         )
     return jnp.asarray(leaf)
 

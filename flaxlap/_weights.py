@@ -38,9 +38,9 @@ def _real(weights: Any, dtype: Any) -> jax.Array:
     numeric = isinstance(weights, (jax.Array, np.ndarray, np.generic, int, float, list, tuple))
     if not numeric or jnp.iscomplexobj(weights := jnp.asarray(weights)):
         raise errors.ArgumentTypeError(
-            f"`weights` must hold real arrays, but holds {getattr(weights, 'dtype', type(weights).__name__)} at "
-            f"{errors.source_line()}. For a complex W, take its real and imaginary parts in two calls; for a "
-            "SciPy matrix, use `jax.experimental.sparse.BCOO.from_scipy_sparse`."
+            f"`weights` must hold real arrays, but holds {getattr(weights, 'dtype', type(weights).__name__)} "
+            f"at {errors.source_line()}. For a complex W, take its real and imaginary parts in two calls; "
+            "for a SciPy matrix, use `jax.experimental.sparse.BCOO.from_scipy_sparse`."
         )
     return weights.astype(dtype)
 

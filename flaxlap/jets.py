@@ -50,7 +50,8 @@ def _constant_like(x: Any, part: Any, name: str) -> jax.Array:
     """`part`, checked to be a plain array that broadcasts to `x`, with the rank of `x`."""
     if is_jet(part):
         raise errors.ArgumentTypeError(
-            f"`{name}` is a jet at {errors.source_line()}, but must be a plain array. Compute it from `jet.value`."
+            f"`{name}` is a jet at {errors.source_line()}, but must be a plain array. Compute it from "
+            "`jet.value`."
         )
     part = jnp.asarray(part)
     if part.ndim > x.ndim or any(n not in (1, m) for n, m in zip(part.shape[::-1], x.shape[::-1])):

@@ -113,9 +113,10 @@ class PairBiasAttention(nnx.Module):
 
 
 def merge(tensor: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    """The bilinear merge of tree networks: out[..., g, j] = sum_kl tensor[g, j, k, l] a[..., g, k] b[..., g, l].
+    """The bilinear merge of tree networks: out[g, j] = sum_kl tensor[g, j, k, l] a[g, k] b[g, l].
 
-    Each result depends on the inputs of its own two subtrees only, and its Jacobian stays that narrow.
+    `a` and `b` may have leading axes. Each result depends on the inputs of its own two subtrees only,
+    and its Jacobian stays that narrow.
 
     Example:
         >>> import flaxlap, jax.numpy as jnp

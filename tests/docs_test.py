@@ -14,7 +14,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Each runs in a process of its own, with JAX's default settings, as a reader's would.
 DOCTESTS = """
 import doctest, importlib, pkgutil, sys, flaxlap
-names = [m.name for m in pkgutil.walk_packages(flaxlap.__path__, "flaxlap.") if "_kfac_jax" not in m.name and "libflaxlap" not in m.name]
+names = [module.name for module in pkgutil.walk_packages(flaxlap.__path__, "flaxlap.")]
+names = [name for name in names if "_kfac_jax" not in name and "libflaxlap" not in name]
 results = [doctest.testmod(importlib.import_module(name)) for name in names]
 sys.exit(any(r.failed for r in results) or sum(r.attempted for r in results) < 30)
 """

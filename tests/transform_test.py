@@ -156,7 +156,8 @@ def test_no_silent_promotion(dtype, rtol, weights):
 
 
 def test_import_starts_no_back_end_and_no_kfac():
-    code = "import sys, flaxlap, jax; jax.config.update('jax_num_cpu_devices', 3); assert 'flaxlap.kfac' not in sys.modules"
+    code = "import sys, flaxlap, jax; assert 'flaxlap.kfac' not in sys.modules\n"
+    code += "jax.config.update('jax_num_cpu_devices', 3)"  # fails once a back end has started
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -4,6 +4,7 @@ XLA would gather the operands of a plain custom call, and marking the target as 
 would slice shared operands such as weights.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,10 +27,10 @@ def over_batch(
         for shape in shapes:
             for axis, part in enumerate(tuple(getattr(shape.sharding, "spec", ()))[:batch_rank]):
                 names = set(part if isinstance(part, tuple) else [part]) - {None}
-                if names and spec[axis] is None and is_batch(shape, axis) and not names & used:
-                    if batch[axis] % _count(mesh, names) == 0:
-                        spec[axis] = part
-                        used |= names
+                free = names and spec[axis] is None and is_batch(shape, axis) and not names & used
+                if free and batch[axis] % math.prod(mesh.shape[name] for name in names) == 0:
+                    spec[axis] = part
+                    used |= names
         specs = [[part if is_batch(aval, axis) else None for axis, part in enumerate(spec)] for aval in avals]
         return tuple(NamedSharding(mesh, PartitionSpec(*parts)) for parts in specs)
 
@@ -53,13 +54,6 @@ def over_batch(
         need_replication_factors=tuple(name for names in factors for name in names if name.startswith("own")),
     )
     return lambda *args: sharded(args)
-
-
-def _count(mesh: Any, names: set[Any]) -> int:
-    count = 1
-    for name in names:
-        count *= mesh.shape[name]
-    return count
 
 
 def _unpacked(mesh: Any, local: Callable[..., Any], results: Any, operands: Any) -> tuple[Any, ...]:

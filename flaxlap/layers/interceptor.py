@@ -41,7 +41,8 @@ def register_layer_rule(layer_type: type) -> Callable[[_R], _R]:
     if not (isinstance(layer_type, type) and issubclass(layer_type, nnx.Module)):
         raise errors.ArgumentTypeError(
             f"`register_layer_rule` got {layer_type!r} at {errors.source_line()}, which is not a subclass of "
-            "`nnx.Module`. Write `@flaxlap.register_layer_rule(MyLayer)`; for a function, use `custom_laplacian`."
+            "`nnx.Module`. Write `@flaxlap.register_layer_rule(MyLayer)`; for a function, use "
+            "`custom_laplacian`."
         )
 
     def register(rule: _R) -> _R:
@@ -159,8 +160,8 @@ def intercept(model: _M) -> _M:
     """
     if not any(isinstance(x, nnx.Module) for x in jax.tree.leaves(model, is_graph_node)):
         raise errors.ArgumentTypeError(
-            f"`intercept` got a {type(model).__name__} at {errors.source_line()}, which is not an `nnx.Module`. "
-            "Other models and plain functions go to `forward_laplacian` as they are."
+            f"`intercept` got a {type(model).__name__} at {errors.source_line()}, which is not an "
+            "`nnx.Module`. Other models and plain functions go to `forward_laplacian` as they are."
         )
     copy = nnx.clone(model, graph=True)
     intercept_in_place(copy)

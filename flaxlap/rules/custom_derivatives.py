@@ -86,17 +86,17 @@ def custom_derivative(call: Call) -> Any:
     forward = call.primitive.name == "custom_jvp_call"
     if any(isinstance(arg, JetArray) for arg in call.args[: call.params["num_consts"]]):
         raise errors.UnsupportedError(
-            f"A function with a custom derivative closes over a value that depends on the input, {call.where}. "
-            "Its rule gives no derivative by that value. Pass the value as an argument."
+            "A function with a custom derivative closes over a value that depends on the input, "
+            f"{call.where}. Its rule gives no derivative by that value. Pass the value as an argument."
         )
     tangents_of = tangent_map(fn) if forward else _transposed_vjp(fn)
     try:
         program = _second_order(tangents_of, [jet.value for jet in jets])
         ties = _ties(program, len(jets), len(fn.varying))
         results = [fn.results[i] for i in fn.varying]
-        if forward and len(results) == 1 and _is_elementwise([*jets, *results], ties):
-            if chains := shared_chains(jets, call.context):
-                return _extend_chain(fn, chains, program)
+        elementwise = forward and len(results) == 1 and _is_elementwise([*jets, *results], ties)
+        if elementwise and (chains := shared_chains(jets, call.context)):
+            return _extend_chain(fn, chains, program)
         return fn.push_forward(tangents_of, ties)
     except errors.Error:
         raise

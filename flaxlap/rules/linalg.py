@@ -14,7 +14,7 @@ from flaxlap.core import interpreter, support
 from flaxlap.core.context import Context
 from flaxlap.core.contract import contract
 from flaxlap.core.jacobian import Jacobian
-from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, is_jet, linear, value_of
+from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, linear, value_of
 from flaxlap.core.metric import HIGHEST, Metric
 from flaxlap.core.registry import Call, rule_for
 from flaxlap.core.term import Term
@@ -148,7 +148,7 @@ def linear_solve(call: Call) -> Any:
     solver = jax.make_jaxpr(lambda *b: _compat.as_function(jaxprs.solve)(*solver_args, *b)[: len(b)])(
         *solution
     )
-    ties = axes.ties_through(solver) if not any(map(is_jet, matrix)) else []
+    ties = axes.ties_through(solver)
     moved = push_forward(lambda _, sides: solve(*sides), first, solution, ties, context.metric, curved=False)
     second = [derivatives_of(r)[1] for r in residuals(moved)]
     laplacians: list[Any] = second

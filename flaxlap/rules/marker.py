@@ -113,8 +113,9 @@ def flat_results(out: Any, expected: Any, name: str) -> list[Any]:
         )
     if leaves and not any(isinstance(leaf, staging.RuleJet) for leaf in leaves):
         raise errors.ArgumentTypeError(
-            f"The rule for {name} returned no jet at {errors.source_line()}, so its derivatives would be zero. "
-            "Build the result with `flaxlap.jets`; for a constant, apply `jax.lax.stop_gradient` there."
+            f"The rule for {name} returned no jet at {errors.source_line()}, so its derivatives would be "
+            "zero. Build the result with `flaxlap.jets`; for a constant, apply `jax.lax.stop_gradient` "
+            "there."
         )
     return [*map(staging.unwrap, leaves)]
 
