@@ -48,7 +48,7 @@ def _is_real(leaf: Any) -> bool:
     return _dtype(leaf) is not None and jax.dtypes.issubdtype(_dtype(leaf), jnp.floating)
 
 
-def positions(argnums: int | Sequence[int], args: Sequence[Any]) -> list[int]:
+def positions(argnums: Any, args: Sequence[Any]) -> list[int]:
     """The differentiated positions, each checked to hold real floats."""
     numbers, where = list(argnums) if isinstance(argnums, (tuple, list)) else [argnums], errors.source_line()
     if not all(-len(args) <= n < len(args) for n in numbers):

@@ -18,7 +18,7 @@ from jax.extend import source_info_util
 from jax.interpreters import batching, mlir
 
 Jaxpr = Any  # closed: a class of its own before JAX 0.11
-Equation = jex.JaxprEqn
+Equation = Any  # JAX types its variables too loosely to be of use
 Primitive = jex.Primitive
 
 JAX_VERSION = tuple(jax.__version_info__[:2])
@@ -133,7 +133,7 @@ def is_jax_primitive(primitive: Primitive) -> bool:
 
 def partitioning(ctx: mlir.LoweringRuleContext) -> str:
     """How a custom call must be split over devices: "none", "automatic", or "unsupported" by JAX."""
-    axes = ctx.module_context.axis_context
+    axes: Any = ctx.module_context.axis_context
     if hasattr(axes, "num_devices"):
         if axes.num_devices == 1:
             return "none"

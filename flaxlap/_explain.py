@@ -102,7 +102,7 @@ def _structure(jet: JetArray, inputs: int) -> str:
     def kind(index: support.Index) -> str:
         return "dense" if len(index) >= inputs else "partial" if support.is_uniform(index) else "sparse"
 
-    return " + ".join(sorted({kind(term.index) for term in jet.jacobian.compact().terms})) or "constant"
+    return " + ".join(sorted({kind(term.index) for term in jet.jacobian.terms})) or "constant"
 
 
 def _why_dense(call: Call, rule: str) -> str:
@@ -156,10 +156,8 @@ class _Recorder:
             names = dict.fromkeys([*filter(None, row.rule.split(", ")), call.primitive.name])
             row = dataclasses.replace(row, rule=", ".join([*names][:3] + ["..."] * (len(names) > 3)))
         if jets:
-            widest = max(jets, key=lambda jet: jet.jacobian.compact().width)
-            row = dataclasses.replace(
-                row, structure=_structure(widest, inputs), width=widest.jacobian.compact().width
-            )
+            widest = max(jets, key=lambda jet: jet.jacobian.width)
+            row = dataclasses.replace(row, structure=_structure(widest, inputs), width=widest.jacobian.width)
             newly = _is_dense(widest, inputs) and not any(_is_dense(x, inputs) for x in call.jets)
             looks_inside = call.primitive is marker_p or rule == "inline"
             if newly and not looks_inside and not row.lost_sparsity:

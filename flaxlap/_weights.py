@@ -97,7 +97,8 @@ def read(weights: Any, x: Any) -> tuple[Metric, jax.Array | None]:
             return Diagonal(size), array
         if array.shape == (size, size) or (len(leaves) == 1 and array.shape == leaves[0].shape * 2):
             matrix = array.reshape(size, size)
-            return Dense(size, (matrix + matrix.T) / 2), None
+            # The barrier keeps XLA from transposing again for each block that is read.
+            return Dense(size, jax.lax.optimization_barrier((matrix + matrix.T) / 2)), None
         parts = [array] * len(leaves)
     if not all(map(_is_diagonal_of, parts, leaves)):
         raise _refuse(f"of shape {jax.tree.map(jnp.shape, weights)}", x, size)

@@ -76,7 +76,7 @@ def _evaluate(eqn: _compat.Equation, args: list[Any], wanted: list[bool], contex
     return results
 
 
-def _literal(literal: Literal) -> Any:
+def _literal(literal: Any) -> Any:
     return literal.val if hasattr(literal.val, "shape") else np.asarray(literal.val, literal.aval.dtype)
 
 

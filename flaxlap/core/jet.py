@@ -74,8 +74,8 @@ class JetArray:
         """<J, W J>, computed once."""
         if self._square is None:
             with self.origin():
-                self._derivatives = self.jacobian.compact(), self.laplacian
-                self._square = (metric.inner(self.jacobian, self.jacobian),)
+                known = getattr(self.recipe, "known_square", lambda: None)()
+                self._square = (metric.inner(self.jacobian, self.jacobian) if known is None else known,)
         return self._square[0]
 
     def inner(self, other: "JetArray", metric: Metric) -> MaybeArray:
@@ -85,7 +85,7 @@ class JetArray:
         jacobian, laplacian = derivatives
         if laplacian is not None and laplacian.shape != self.shape:
             laplacian = jnp.broadcast_to(laplacian, self.shape)
-        return jacobian.broadcast_to(self.shape), laplacian
+        return jacobian.broadcast_to(self.shape).compact(), laplacian
 
 
 def is_jet(x: Any) -> bool:

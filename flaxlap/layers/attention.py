@@ -15,7 +15,7 @@ def attention_operands(
     query: jax.Array, key: jax.Array, value: jax.Array, bias: Any, mask: Any
 ) -> list[jax.Array]:
     """The operands of the closed form: one rank, one dtype of at least 32 bits, and a key for each head."""
-    arrays = [query, key, value, 0.0 if bias is None else bias]
+    arrays: list[Any] = [query, key, value, 0.0 if bias is None else bias]
     dtype = jnp.float64 if jnp.result_type(query, key, value) == jnp.float64 else jnp.float32
     arrays = [jnp.asarray(x, dtype) for x in arrays] + [jnp.asarray(True if mask is None else mask, bool)]
     if (copies := query.shape[-2] // key.shape[-2]) > 1:
@@ -39,7 +39,8 @@ def _attention_fn(query: jax.Array, key: jax.Array, value: jax.Array, **options:
         mask = (
             causal if mask is None else jnp.where(mask, jnp.expand_dims(causal, range(mask.ndim - 2)), False)
         )
-    out = attention_p(*attention_operands(*(x.astype(dtype) for x in (query, key, value)), None, mask))
+    query, key, value = (x.astype(dtype) for x in (query, key, value))
+    out = attention_p(*attention_operands(query, key, value, None, mask))
     return out.reshape(*query.shape[:-1], value.shape[-1]).astype(dtype)
 
 

@@ -43,6 +43,11 @@ class Chain:
         shapes = [x.shape for x in (self.first, self.second, self.keep) if x is not None]
         return self.base.ndim > 0 and np.broadcast_shapes(self.base.shape, *shapes) == self.base.shape
 
+    def known_square(self) -> MaybeArray:
+        if self.keep is not None or not self.base.has_square:
+            return None
+        return times(self.slope(), self.slope(), self.base.square(self.context.metric))
+
     def operands(self, index: Index) -> dict[str, Any] | None:
         """The function as operands of a kernel, for derivatives in the slots of `index`."""
         base = self.base
@@ -104,8 +109,8 @@ def shared_chains(jets: Sequence[JetArray], context: Context) -> list[Chain] | N
 
 
 def _kept_by_any(chains: Sequence[Chain]) -> MaybeArray:
-    keeps = [chain.keep for chain in chains]
-    return None if any(keep is None for keep in keeps) else functools.reduce(jnp.logical_or, keeps)
+    keeps = [chain.keep for chain in chains if chain.keep is not None]
+    return None if len(keeps) < len(chains) else functools.reduce(jnp.logical_or, keeps)
 
 
 def extend(chains: Sequence[Chain], value: jax.Array, first: MaybeArray, second: MaybeArray) -> JetArray:

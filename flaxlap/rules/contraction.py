@@ -72,7 +72,7 @@ class Contraction:
 
     def of_jets(self, a: JetArray, b: JetArray, metric: Metric) -> MaybeArray:
         """2 <J(a), W J(b)>, in full."""
-        left, right = a.jacobian.compact().terms, b.jacobian.compact().terms
+        left, right = a.jacobian.terms, b.jacobian.terms
         total = add(*(self.cross(s, t, metric) for s in left for t in right))
         return None if total is None else jnp.broadcast_to(2 * total, self.shape(self.out))
 
@@ -138,7 +138,7 @@ class Contraction:
         return apart.sum(range(len(moving)))
 
     def of_jacobian(self, side: int, jacobian: Jacobian, constant: jax.Array) -> Jacobian:
-        parts = (self.of_term(side, term, constant) for term in jacobian.compact().terms)
+        parts = (self.of_term(side, term, constant) for term in jacobian.terms)
         return sum(parts, Jacobian(self.shape(self.out)))
 
     def cross(self, a: Term, b: Term, metric: Metric) -> MaybeArray:

@@ -170,7 +170,8 @@ def cond(call: Call) -> Any:
 
 @rule_for("remat2")
 def checkpoint(call: Call) -> Any:
-    args, layouts = settled(call.args), []
+    args = settled(call.args)
+    layouts: list[Layout] = []
 
     def body() -> list[Packed]:
         results = _only(call.wanted, interpreter.run(call.params["jaxpr"], args, call.context, call.wanted))

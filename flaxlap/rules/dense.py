@@ -119,7 +119,7 @@ class Product:
 
     def _fuse(self, chain: Chain | None) -> Derivatives | None:
         blocks = self._blocks()
-        terms = {block: block.jet.jacobian.compact().terms for block in blocks}
+        terms = {block: block.jet.jacobian.terms for block in blocks}
         heavy = {
             block: full
             for block in blocks

@@ -78,7 +78,8 @@ def push_forward(
     if not covers:
         return [JetArray(y, (Jacobian(y.shape), lap)) for y, lap in zip(results, laplacians)]
     shared = support.union(covers)
-    indices = [_move_axes(shared, labels, own, x.ndim) for x, own in zip([*jets, *results], own_axes)]
+    ranks = [x.ndim for x in (*values, *results)]
+    indices = [_move_axes(shared, labels, own, rank) for rank, own in zip(ranks, own_axes)]
     directions = [jet.jacobian.onto(index, jet.dtype) for jet, index in zip(jets, indices)]
 
     if curved:

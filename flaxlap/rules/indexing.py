@@ -20,7 +20,7 @@ from flaxlap.core.term import Term, expand, tidy
 from flaxlap.rules import axes, families
 
 
-def _known(call: Call, arrays: list[Any]) -> list[np.ndarray] | None:
+def _known(call: Call, arrays: list[Any]) -> list[Any] | None:
     constants = call.context.constants
     return [*map(constants.value, arrays)] if all(map(constants.is_known, arrays)) else None
 

@@ -116,7 +116,7 @@ def selection(call: Call) -> Any:
 
     if chains := shared_chains(call.jets, call.context):
         rest = iter(chains)
-        own = [next(rest) if is_jet(case) else None for case in cases]
+        own: list[Any] = [next(rest) if is_jet(case) else None for case in cases]
         keep = None
         if any(x is None or x.keep is not None for x in own):
             true = jnp.ones(value.shape, bool)

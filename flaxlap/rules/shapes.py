@@ -12,9 +12,10 @@ import numpy as np
 from jax import lax
 
 from flaxlap.core.jacobian import Jacobian, concatenate
-from flaxlap.core.jet import Derivatives, JetArray, derivatives_of, is_jet, linear
+from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, derivatives_of, is_jet, linear
+from flaxlap.core.metric import Metric
 from flaxlap.core.registry import Call, rule_for
-from flaxlap.core.support import DEAD
+from flaxlap.core.support import DEAD, Shape
 from flaxlap.core.term import expand, tidy
 
 
@@ -40,11 +41,28 @@ class Repeated:
         return self.base.derivatives
 
 
-def _repeated(value: jax.Array, x: JetArray, shape: Sequence[int]) -> JetArray:
-    """`x`, reshaped to `shape` and broadcast to `value`."""
-    if x.shape != tuple(shape):
-        laplacian = linear(lambda lap: lap.reshape(shape), x.laplacian)
-        x = JetArray(x.value.reshape(shape), (x.jacobian.reshape(tuple(shape)), laplacian))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reshaped:
+    base: JetArray
+    shape: Shape
+    metric: Metric
+
+    def derive(self) -> Derivatives:
+        return self.base.jacobian.reshape(self.shape), linear(self._reshape, self.base.laplacian)
+
+    def known_square(self) -> MaybeArray:
+        """Squares the base, for which a later rule may want the same."""
+        return linear(self._reshape, self.base.square(self.metric))
+
+    def _reshape(self, x: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(x, self.base.shape).reshape(self.shape)
+
+
+def _repeated(call: Call, value: jax.Array, shape: Shape) -> JetArray:
+    """The operand, reshaped to `shape` and broadcast to the result."""
+    x = call.args[0]
+    if x.shape != shape:
+        x = JetArray(x.value.reshape(shape), Reshaped(x, shape, call.context.metric))
     return x if x.shape == value.shape else JetArray(value, Repeated(x))
 
 
@@ -54,7 +72,7 @@ def broadcast(call: Call) -> Any:
     if axes != sorted(axes):
         jacobian = x.jacobian.transpose(np.argsort(axes).tolist())
         return _rearranged(call, value, jacobian.place_axes(value.shape, sorted(axes)))
-    return _repeated(value, x, [dict(zip(axes, x.shape)).get(axis, 1) for axis in range(value.ndim)])
+    return _repeated(call, value, tuple(dict(zip(axes, x.shape)).get(axis, 1) for axis in range(value.ndim)))
 
 
 @rule_for("transpose")
@@ -78,7 +96,7 @@ def reverse(call: Call) -> Any:
 def tile(call: Call) -> Any:
     value, x = call.primal(), call.args[0]
     if all(1 in pair for pair in zip(call.params["reps"], x.shape)):
-        return _repeated(value, x, x.shape)
+        return _repeated(call, value, x.shape)
     interleaved = tuple(itertools.chain(*zip(call.params["reps"], x.shape)))
     jacobian = x.jacobian.place_axes(interleaved, range(1, 2 * x.ndim, 2))
     return _rearranged(call, value, jacobian.reshape(value.shape))
