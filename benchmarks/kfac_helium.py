@@ -80,7 +80,7 @@ def energy_gradient(model: Helium, walkers: jax.Array) -> Any:
     return nnx.grad(lambda model: 2 * jnp.mean((clipped - clipped.mean()) * jax.vmap(model)(walkers)))(model)
 
 
-@functools.partial(nnx.jit, static_argnums=(0, 1))
+@nnx.jit(static_argnums=(0, 1))
 def train(method: str, steps: int, rate: float, key: jax.Array) -> Helium:
     model_key, start_key, key = jax.random.split(key, 3)
     model = Helium(nnx.Rngs(model_key))
@@ -103,7 +103,7 @@ def train(method: str, steps: int, rate: float, key: jax.Array) -> Helium:
     return run((model, optimizer, walkers), jax.random.split(key, steps))[0]
 
 
-@functools.partial(nnx.jit, static_argnums=1)
+@nnx.jit(static_argnums=1)
 def evaluate(model: Helium, rounds: int, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The energy above the exact one, its standard error, and the variance of the local energy."""
 

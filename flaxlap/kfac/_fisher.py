@@ -185,8 +185,8 @@ def _measure(layout: Layout, parts: Parts, batch: Any) -> tuple[list[Moments], l
         for block in layout.kronecker
     ]
     copies = [jnp.broadcast_to(params[i], (size, *layout.shapes[i])) for i in layout.diagonal]
-    every = lambda *args: jax.vmap(one, (None, 0, 0, 0))(*args, local(jnp.zeros(size)), batch)
-    out, pull = jax.vjp(every, local(probes), copies)
+    every, zeros = jax.vmap(one, (None, 0, 0, 0)), local(jnp.zeros(size))
+    out, pull = jax.vjp(lambda probes, copies: every(probes, copies, zeros, batch), local(probes), copies)
 
     def of_output(index: Any) -> Any:
         moments, gradients = pull(jnp.zeros_like(out).at[:, index].set(1))

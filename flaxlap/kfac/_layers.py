@@ -44,7 +44,8 @@ def _tag_contraction(y: jax.Array, x: jax.Array, params: list[jax.Array], labels
 
     if [a for a in out if a in kernel] != stack + outs:  # the bias is laid out as y is
         params = params[:1]
-    product = Product("dense", *(tuple(kernel.index(a) - len(kernel) for a in axes) for axes in (ins, outs)))
+    in_axes, out_axes = (tuple(kernel.index(a) - len(kernel) for a in axes) for axes in (ins, outs))
+    product = Product("dense", in_axes, out_axes)
     tagged = _tags.tag(as_rows(y, out, outs), as_rows(x, left, ins), params, len(stack) + 1, product)
     order = rows + stack + outs
     return tagged.reshape([y.shape[out.index(a)] for a in order]).transpose([order.index(a) for a in out])

@@ -71,7 +71,7 @@ def scale_by_kfac(
                 f"`model_state` at {errors.source_line()} has {', '.join(sorted(odd))}, which the model "
                 "lacks. Pass `nnx.state(model)`, or a part of it."
             )
-        return tree.unflatten(map(newer.get, names, leaves))
+        return jax.tree.unflatten(tree, map(newer.get, names, leaves))
 
     def update(
         updates: Any,
@@ -88,10 +88,11 @@ def scale_by_kfac(
                 "`update(grads, state, params, batch=batch)`."
             )
         values = jax.tree.leaves(params)
-        current = structure.unflatten(values[i] for i in layout.places(params, rest))
+        current = jax.tree.unflatten(structure, [values[i] for i in layout.places(params, rest)])
         leaves, tree = jax.tree.flatten(updates)
         places, parts = layout.places(updates, rest), Parts(graph, current, with_newer(model_state))
         direction, state = _step(preconditioner, state, parts, [leaves[i] for i in places], batch)
-        return tree.unflatten(map(dict(zip(places, direction)).get, range(len(leaves)), leaves)), state
+        solved = dict(zip(places, direction))
+        return jax.tree.unflatten(tree, [solved.get(i, leaf) for i, leaf in enumerate(leaves)]), state
 
     return optax.GradientTransformationExtraArgs(lambda params: preconditioner.init(), update)

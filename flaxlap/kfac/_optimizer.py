@@ -43,7 +43,7 @@ def _step(settings: _Settings, state: State, parts: Parts, grads: list[Any], bat
     params, structure = jax.tree.flatten(parts.params)
     moved = [(p.astype(s.dtype) + s).astype(p.dtype) for p, s in zip(params, steps)]
     finite, new = _preconditioner.keep_if_finite(state, new, grads, moved)
-    return structure.unflatten([jnp.where(finite, a, b) for a, b in zip(moved, params)]), new
+    return jax.tree.unflatten(structure, [jnp.where(finite, a, b) for a, b in zip(moved, params)]), new
 
 
 def _is_variable(x: Any) -> bool:

@@ -72,7 +72,8 @@ def _view(name: str, x: Tracked, starts: list[Any], params: dict[str, Any], valu
                 probe = lax.dynamic_slice_in_dim(probe, starts[axis], value.shape[axis], axis)
             else:
                 bounds = params["start_indices"], params["limit_indices"], params["strides"] or (1,) * rank
-                probe = lax.slice_in_dim(probe, *(bound[axis] for bound in bounds), axis=axis)
+                start, limit, stride = (bound[axis] for bound in bounds)
+                probe = lax.slice_in_dim(probe, start, limit, stride, axis)
         return probe
 
     return Tracked(value, jax.tree.map(follow, x.probes), x.index, tuple(x.axes[a] for a in kept))
@@ -91,7 +92,7 @@ def _scan(params: dict[str, Any], args: list[Any], listener: Listener) -> list[A
     def hand_on(place: int, old: Any, new: Any) -> Any:
         if not isinstance(old, Tracked):
             return _release(new, listener)
-        if jax.tree.structure(new) != jax.tree.structure(old):
+        if not isinstance(new, Tracked) or (new.index, new.axes) != (old.index, old.axes):
             raise _CarryChanges(place)
         return new
 
@@ -132,7 +133,7 @@ def _manual_tag(eqn: Any, args: list[Any], listener: Listener) -> Any:
     if eqn.params["meta"].variant not in ("dense", "repeated_dense"):
         return data.outputs[0]
     y, x = (_release(v, listener) for v in (*data.outputs, *data.inputs))
-    kernel, bias, *_ = *data.params, None
+    kernel, bias = [*data.params, None][:2]
     if not isinstance(kernel, Tracked) or (*x.shape, *y.shape[-1:]) != (*y.shape[:-1], *kernel.value.shape):
         return y
     product = _tags.Product("dense", (-2,), (-1,))
