@@ -74,7 +74,11 @@ def _trace(fn: Callable[..., Any] | None, parts: Parts, sample: Any) -> Any:
         vector = real + [y.imag for y in leaves if jnp.iscomplexobj(y)]
         return jnp.concatenate(vector, dtype=functools.reduce(jnp.promote_types, (y.dtype for y in vector)))
 
-    return _compat.prune(jax.make_jaxpr(real_outputs)(parts.params, parts.rest, sample))
+    # Dead code must go, or what it reads would count as an untagged use.
+    args = parts.params, parts.rest, sample
+    jaxpr, consts = _compat.hoist_constants(jax.make_jaxpr(real_outputs)(*args))
+    pruned = functools.partial(_compat.as_function(_compat.prune(jaxpr)), *consts)
+    return jax.make_jaxpr(pruned)(*jax.tree.leaves(args))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Net(nnx.Module):
 
     def __call__(self, x):
         step = nnx.scan(lambda h, layer: jnp.tanh(layer(h)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-        h = step(self.first(x), self.stack) * self.query(jnp.ones(2))
+        h = step(self.first(x), self.stack) * self.query(np.ones(2))  # a constant of the jaxpr
         return jnp.sum(h * jnp.exp(1j * self.decay[...]))
 
 
