@@ -69,7 +69,7 @@ def main() -> None:
         else:
             parts.append(f"Kernel tests: {_test(folder, *TESTS)}.")
             parts += [
-                _run(folder, sys.executable, "-m", f"benchmarks.gpu_{x}") for x in ("models", "kernels")
+                _run(folder, sys.executable, "-m", f"benchmarks.gpu_{x}") for x in ("kernels", "models")
             ]
     options.out.write_text("\n\n".join(parts) + "\n")
 

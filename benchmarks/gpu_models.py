@@ -11,18 +11,24 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-from absl import app, flags
+from absl import app, flags, logging
 
 import flaxlap
 from benchmarks import measure
-from benchmarks.workloads import WORKLOADS, normal
+from benchmarks.workloads import WORKLOADS, Workload, normal
 
 _NAMES = flags.DEFINE_list("models", ["ferminet_14", "ferminet_42", "psiformer_14", "psiformer_42"], "")
 _WALKERS = flags.DEFINE_integer("walkers", 1024, "The batch.")
 
-ROUNDS, ORACLE_SAMPLES = 3, 16
+ROUNDS, ORACLE_SAMPLES = 3, 8
 # Far above float32's rounding error on these models, and far below any missing term.
 MAX_ERROR = 5e-3
+
+
+def _oracle(workload: Workload) -> Any:
+    """On the CPU, which tunes no matrix products and so compiles sooner."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return measure.oracle(workload, ORACLE_SAMPLES)
 
 
 def _compare(name: str, builds: Mapping[str, Future[measure.Compiled]], exact: Any) -> dict[str, str]:
@@ -38,6 +44,7 @@ def _compare(name: str, builds: Mapping[str, Future[measure.Compiled]], exact: A
         programs[label] = build.result()
     seconds = measure.best_seconds(programs, ROUNDS)
     cells |= {label: f"{1e3 * time:.1f}" for label, time in seconds.items()}
+    logging.info("%s: %s", name, cells)
     ours, theirs = (
         min((label for label in labels if label in seconds), key=seconds.__getitem__, default=None)
         for labels in (["vmap", "chunks"], ["folx vmap", "folx chunks"])
@@ -47,7 +54,6 @@ def _compare(name: str, builds: Mapping[str, Future[measure.Compiled]], exact: A
         "folx / flaxlap": f"{seconds[theirs] / seconds[ours]:.2f}" if ours and theirs else "-",
         "flaxlap ms (vmap, chunks)": f"{cells['vmap']}, {cells['chunks']}",
         "folx ms (vmap, chunks)": f"{cells['folx vmap']}, {cells['folx chunks']}",
-        '`kernels="xla"` ms (chunks)': cells["xla"],
         "Laplacian error (flaxlap, folx)": ", ".join(
             f"{errors[x][2]:.1e}" if x else "-" for x in (ours, theirs)
         ),
@@ -60,7 +66,6 @@ def main(_: list[str]) -> None:
         "folx chunks": measure.with_folx(6, measure.FOLX_CHUNKS),
         "vmap": measure.ours(jax.vmap),
         "chunks": measure.ours(flaxlap.chunked_vmap),
-        "xla": measure.ours(flaxlap.chunked_vmap, "xla"),
     }
     builds, oracles = {}, {}
     with ThreadPoolExecutor() as pool:
@@ -70,7 +75,7 @@ def main(_: list[str]) -> None:
             builds[name] = {
                 label: pool.submit(measure.build, how, workload) for label, how in methods.items()
             }
-            oracles[name] = pool.submit(measure.oracle, workload, ORACLE_SAMPLES)
+            oracles[name] = pool.submit(_oracle, workload)
     print(measure.table([_compare(name, builds[name], oracles[name].result()) for name in _NAMES.value]))
 
 
