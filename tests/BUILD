@@ -16,7 +16,7 @@ py_library(
 ON_OLDER_JAX = [
     "hard_cases_test.py",
     "interceptor_test.py",
-    "primitives_test.py",
+    "primitive_list_test.py",
     "sharding_test.py",
 ]
 
