@@ -20,6 +20,12 @@ constexpr int kTeam = 16, kMemberBits = 0b11101;
 constexpr int kMaxKeys = 4 * kTeam;
 constexpr int kMaxWidth = 1 << 24;  // of all heads together: offsets within a block then fit an int
 constexpr int kMaxThreads = 256;
+// The most queries for each thread with which two whole blocks fit a multiprocessor without spilling.
+#if __CUDA_ARCH__ >= 900
+constexpr int kRowsInHalfTheRegisters = 4;
+#else
+constexpr int kRowsInHalfTheRegisters = 3;
+#endif
 
 template <class T>
 constexpr int kChunk = kTeam * kPack<T>;  // of a depth axis, in shared memory at once
@@ -217,7 +223,8 @@ __device__ __forceinline__ unsigned Prepare(const AttentionCall<T>& call, const 
 
 // A thread has kRows queries and kKeys keys.
 template <class T, int kRows, int kKeys, bool kWhole>
-__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 4 && kWhole ? 2 : 1)
+__global__ void __launch_bounds__(kMaxThreads,
+                                  sizeof(T) == 4 && kWhole && kRows <= kRowsInHalfTheRegisters ? 2 : 1)
     Kernel(const AttentionCall<T> call, const Plan plan, const T scale) {
   const Shared<T> shared(plan);
   const Places<T>& places = shared.places;

@@ -10,7 +10,9 @@ namespace flaxlap::cuda::slogdet {
 
 constexpr int kMaxSize = 64;
 constexpr int kTile = 4;
-constexpr int kMaxThreads = 256;
+// Three blocks of float32, or two of float64, fill the registers of a multiprocessor.
+template <class T>
+constexpr int kMaxThreads = sizeof(T) == 4 ? 288 : 256;
 
 // A thread computes two mirrored tiles of M = A^-1 J for one slot, so that tr(M M) needs no exchange.
 struct Plan {
@@ -39,11 +41,11 @@ struct Shared {
         pivot_column(pivot_row + plan.size),
         traces(pivot_column + plan.size),
         scratch(traces + plan.slots * plan.tiles),
-        swaps(reinterpret_cast<int*>(scratch + kMaxThreads / kWarp)) {}
+        swaps(reinterpret_cast<int*>(scratch + kMaxThreads<T> / kWarp)) {}
 
   static int Bytes(const Plan& plan) {
     const int items = plan.matrix() + plan.slots * plan.slot_stride + 2 * plan.size + plan.slots * plan.tiles;
-    return (items + kMaxThreads / kWarp) * sizeof(T) + plan.size * sizeof(int);
+    return (items + kMaxThreads<T> / kWarp) * sizeof(T) + plan.size * sizeof(int);
   }
 };
 
@@ -110,8 +112,10 @@ __device__ void Invert(const Plan& plan, const Shared<T>& shared, T* out_sign, T
 // Starts to copy `count` matrices, `step` apart, into padded rows.
 template <int kCount, class T>
 __device__ void Stage(const Plan& plan, T* to, const T* from, int64_t step, int count) {
+#pragma unroll 1
   for (int item = threadIdx.x * kCount; item < plan.size * plan.size; item += blockDim.x * kCount) {
     T* place = to + item + item / plan.size * (plan.stride - plan.size);
+#pragma unroll 1
     for (int s = 0; s < count; ++s) StartCopy<kCount>(place + s * plan.slot_stride, from + s * step + item);
   }
 }
@@ -156,7 +160,8 @@ __device__ void MultiplyTiles(const Plan& plan, const T* inverse, const T* jacob
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads) Kernel(const SlogdetCall<T> call, const Plan plan) {
+__global__ void __launch_bounds__(kMaxThreads<T>, sizeof(T) == 4 ? 3 : 2)
+    Kernel(const SlogdetCall<T> call, const Plan plan) {
   const Shared<T> shared(plan);
   const int thread = threadIdx.x, items = plan.size * plan.size;
   const int64_t sample = blockIdx.x / call.matrices, matrix = blockIdx.x % call.matrices;
@@ -199,6 +204,7 @@ __global__ void __launch_bounds__(kMaxThreads) Kernel(const SlogdetCall<T> call,
     if (first + plan.slots < call.slots) stage(first + plan.slots);
     if (thread < plan.slots && first + thread < call.slots) {
       T trace = 0;
+#pragma unroll 1
       for (int tile = 0; tile < plan.tiles; ++tile) trace += shared.traces[thread * plan.tiles + tile];
       out[(first + thread) * call.matrices] = trace;
     }
@@ -222,7 +228,8 @@ ffi::Error Run(const SlogdetCall<T>& call, cudaStream_t stream) {
   plan.tiles = CeilDiv(plan.size, kTile);
   plan.pairs = plan.tiles * (plan.tiles + 1) / 2;
   plan.stride = plan.tiles * kTile;
-  plan.slots = std::min<int64_t>(call.slots, std::max(1, (plan.pairs < 32 ? 128 : kMaxThreads) / plan.pairs));
+  // Small matrices spend longer on the inverse, which only more blocks can overlap.
+  plan.slots = std::min<int64_t>(call.slots, (plan.pairs < 32 ? 64 : kMaxThreads<T>) / plan.pairs);
   // The eight threads that load together then meet different banks.
   const int skew = plan.slots % 2 ? plan.slots : plan.slots < 6 ? 8 / plan.slots : 1;
   plan.slot_stride = RoundUp(plan.matrix(), 8 * kPack<T>) + skew % 8 * kPack<T>;
