@@ -1,5 +1,6 @@
 """`vmap` over a batch, a chunk at a time."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -8,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
-from flaxlap import _chunk_size, _compat
+from flaxlap import _chunk_size, _compat, _weights
 from flaxlap._sample_program import SampleProgram
 from flaxlap.core import errors
 from flaxlap.kernels.op import jvp_through
@@ -60,26 +62,52 @@ def _batch_first(leaves: Sequence[Any], axes: Sequence[Any]) -> list[jax.Array]:
     return [jnp.moveaxis(jnp.asarray(x), axis, 0) for x, axis in mapped]
 
 
-def _device_count(batch: Sequence[jax.Array]) -> int:
-    """Into how many equal runs the devices may have cut the batch."""
-    count = 1
-    for x in batch:
+@dataclasses.dataclass(frozen=True)
+class _Spread:
+    """How the batch lies on the devices, as far as tracing can tell."""
+
+    runs: int = 1  # the devices may have cut it into this many equal runs
+    certain: int = 1  # at least this many of the runs are on different devices
+    sharding: NamedSharding | None = None  # to insist on, for each chunk
+
+    @staticmethod
+    def of(x: jax.Array) -> "_Spread":
         sharding = jax.typeof(x).sharding
         mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
+        explicit = math.prod(mesh.shape[name] for name in jax.tree.leaves(tuple(sharding.spec)[:1]))
         # Where the compiler chooses the layout, any of the automatic axes may hold the batch.
-        names = [*mesh.auto_axes, *jax.tree.leaves(tuple(sharding.spec)[:1])]
-        count = max(count, math.prod(mesh.shape[name] for name in names))
-    return math.gcd(count, len(batch[0]))
+        automatic = {name: mesh.shape[name] for name in mesh.auto_axes if mesh.shape[name] > 1}
+        runs = math.gcd(explicit * math.prod(automatic.values()), max(1, len(x)))
+        if len(automatic) == 1 and runs in automatic.values() and explicit == 1:
+            return _Spread(runs, runs, NamedSharding(mesh, PartitionSpec(*automatic)))
+        return _Spread(runs, math.gcd(runs, explicit if explicit > 1 else min(automatic.values(), default=1)))
+
+    def per_run(self, per_device: int) -> int:
+        return max(1, per_device * self.certain // self.runs)
+
+    def constrain(self, x: jax.Array) -> jax.Array:
+        if self.sharding is None:
+            return x
+        layout = PartitionSpec(self.sharding.spec[0], *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
+        return jax.lax.with_sharding_constraint(x, self.sharding.update(spec=layout))
+
+
+def _with_sample_shape(x: Any) -> Any:
+    """A sparse matrix records its shape, which mapping its arrays leaves with the batch axis."""
+    if _weights.is_sparse(x):
+        x.shape = x.shape[-(x.n_batch + x.n_sparse + x.n_dense) :]
+    return x
 
 
 def _in_chunks(
-    program: SampleProgram, shared: list[Any], batch: list[Any], devices: int, chunk: int
+    program: SampleProgram, shared: list[Any], batch: list[Any], spread: _Spread, chunk: int
 ) -> list[Any]:
     """Each chunk takes samples from every device's run, so that no sample leaves its device."""
     one = program.with_shared(shared)
+    devices = spread.runs
     run = len(batch[0]) // devices
     if run <= chunk:
-        return jax.vmap(one)(*batch)
+        return jax.vmap(one)(*map(spread.constrain, batch))
     steps = -(-run // chunk)
     chunk = -(-run // steps)
 
@@ -96,27 +124,35 @@ def _in_chunks(
     # Without the checkpoint, a gradient would keep the intermediates of every chunk.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(xs: list[jax.Array]) -> list[jax.Array]:
-        return jax.vmap(one)(*(x.reshape(devices * chunk, *x.shape[2:]) for x in xs))
+        return jax.vmap(one)(*(spread.constrain(x.reshape(devices * chunk, *x.shape[2:])) for x in xs))
 
     return [*map(join, jax.lax.map(step, [*map(split, batch)]))]
 
 
 def _within_limit(
-    program: SampleProgram, batch: list[jax.Array], devices: int, most: int, limit: int
+    program: SampleProgram, batch: list[jax.Array], spread: _Spread, most: int, limit: int
 ) -> list[Any]:
     """Differentiation needs more memory for each sample, so it picks a chunk of its own."""
     count = len(program.shared)
 
-    def run(chunk: int, devices: int, *xs: Any) -> list[Any]:
-        return _in_chunks(program, [*xs[:count]], [*xs[count:]], devices, chunk)
+    def run(chunk: int, spread: _Spread, *xs: Any) -> list[Any]:
+        return _in_chunks(program, [*xs[:count]], [*xs[count:]], spread, chunk)
 
     def fitted(xs: Sequence[Any], moving: Sequence[bool]) -> Callable[..., list[Any]]:
         local = [
             *xs[:count],
-            *(jax.ShapeDtypeStruct((len(x) // devices, *x.shape[1:]), x.dtype) for x in xs[count:]),
+            *(jax.ShapeDtypeStruct((len(x) // spread.certain, *x.shape[1:]), x.dtype) for x in xs[count:]),
         ]
-        chunk = _chunk_size.fit(lambda chunk, *own: run(chunk, 1, *own), local, moving, program, most, limit)
-        return functools.partial(run, chunk, devices)
+        chunk = _chunk_size.fit(
+            lambda chunk, *own: run(chunk, _Spread(), *own), local, moving, program, most, limit
+        )
+        return functools.partial(run, spread.per_run(chunk), spread)
+
+    if any(_compat.is_mutable(jax.typeof(x)) for x in program.shared):
+        raise errors.UnsupportedError(
+            "`memory_limit` cannot measure a function that reads or writes references, at "
+            f"{errors.source_line()}. Give `chunk_size`, or use a model with plain variables."
+        )
 
     @jax.custom_jvp
     def call(*xs: Any) -> list[Any]:
@@ -169,14 +205,17 @@ def chunked_vmap(
             own_args, own_kwargs = tree.unflatten(
                 [x if a is None else next(rest) for x, a in zip(leaves, axes)]
             )
+            jax.tree.map(_with_sample_shape, (own_args, own_kwargs), is_leaf=_weights.is_sparse)
             return fn(*own_args, **own_kwargs)
 
         program = SampleProgram(of_sample, [*map(_compat.sample_type, batch)])
-        devices = max(1, _device_count(batch))
+        spread = max(map(_Spread.of, batch), key=lambda spread: spread.runs)
         most = int(chunk_size or _chunk_size.default(program))
         if memory_limit is None or not len(batch[0]):
-            return program.results.unflatten(_in_chunks(program, program.shared, batch, devices, most))
-        most = min(most, len(batch[0]) // devices)
-        return program.results.unflatten(_within_limit(program, batch, devices, most, int(memory_limit)))
+            return program.results.unflatten(
+                _in_chunks(program, program.shared, batch, spread, spread.per_run(most))
+            )
+        most = min(most, len(batch[0]) // spread.certain)
+        return program.results.unflatten(_within_limit(program, batch, spread, most, int(memory_limit)))
 
     return functools.update_wrapper(mapped, fn, updated=())

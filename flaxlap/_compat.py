@@ -20,6 +20,7 @@ from jax.interpreters import batching, mlir
 Jaxpr = Any  # closed: a class of its own before JAX 0.11
 Equation = Any  # JAX types its variables too loosely to be of use
 Primitive = jex.Primitive
+ShardingTypeError = _core.ShardingTypeError
 
 JAX_VERSION = tuple(jax.__version_info__[:2])
 
@@ -71,7 +72,8 @@ def definition_site(jaxpr: Any) -> tuple[str, str]:
 
 
 def sub_jaxprs(eqn: Equation) -> list[Jaxpr]:
-    return [closed(jaxpr) for jaxpr in _core.jaxprs_in_params(eqn.params)]
+    values = [x for value in eqn.params.values() for x in (value if isinstance(value, tuple) else [value])]
+    return [closed(x) for x in values if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr))]
 
 
 def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:

@@ -1,6 +1,8 @@
 """Rules for users' own primitives and functions, and a check of them."""
 
+import contextvars
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +14,9 @@ from flaxlap.core.registry import Call
 from flaxlap.rules import marker, staging
 
 _R = TypeVar("_R", bound=Callable[..., Any])
+
+# Inside its own rule a function is the plain one, or the rule would call itself for ever.
+_running: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("flaxlap_running", default=())
 
 
 def register_primitive_rule(primitive: Primitive) -> Callable[[_R], _R]:
@@ -57,6 +62,17 @@ def register_primitive_rule(primitive: Primitive) -> Callable[[_R], _R]:
     return register
 
 
+def _as_rule_takes_them(rule: Any, fn: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """As passed if the rule accepts that; else by position and with defaults, as `jax.custom_jvp` does."""
+    try:
+        inspect.signature(rule).bind(*args, **kwargs)
+    except TypeError:
+        bound = inspect.signature(fn).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+    return args, kwargs
+
+
 class custom_laplacian:
     """Wraps a function so that it can be given a rule, in the manner of `jax.custom_jvp`.
 
@@ -90,19 +106,32 @@ class custom_laplacian:
         return rule
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arrays, rebuild = marker.split_arrays((args, kwargs))
         rule, name = self._rule, getattr(self._fn, "__name__", "function")
-        if rule is None or not arrays:
+        arrays, rebuild = marker.split_arrays((args, kwargs))
+        if rule is None or not arrays or self in _running.get():
             return self._fn(*args, **kwargs)
+        changed = []
 
-        def call(fn: Callable[..., Any], xs: Sequence[Any]) -> Any:
-            own_args, own_kwargs = rebuild(xs)
-            return fn(*own_args, **own_kwargs)
+        def plain(*xs: Any) -> Any:
+            given = rebuild(xs)
+            before = marker.fingerprint(given)
+            out = self._fn(*given[0], **given[1])
+            changed.append(before != marker.fingerprint(given))
+            return out
 
-        jaxpr, shapes = jax.make_jaxpr(lambda *xs: call(self._fn, xs), return_shape=True)(*arrays)
+        jaxpr, shapes = jax.make_jaxpr(plain, return_shape=True)(*arrays)
+        if any(changed):  # a write into an argument would go to a copy
+            return self._fn(*args, **kwargs)
         tree = jax.tree.structure(shapes)
 
         def flat_rule(varying: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
-            return marker.flat_results(call(rule, marker.with_jets(varying, xs)), tree, name)
+            own_args, own_kwargs = _as_rule_takes_them(
+                rule, self._fn, *rebuild(marker.with_jets(varying, xs))
+            )
+            token = _running.set((*_running.get(), self))
+            try:
+                return marker.flat_results(rule(*own_args, **own_kwargs), tree, name)
+            finally:
+                _running.reset(token)
 
         return jax.tree.unflatten(tree, marker.bind(jaxpr, arrays, marker.Mark(name, "", flat_rule)))

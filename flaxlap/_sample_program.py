@@ -68,6 +68,7 @@ class SampleProgram:
                 self._once.append(eqn)
                 self._each += [eqn] * (eqn.primitive.name in _EXPANDING)
         made, alive = zip((1, 1), *_footprints(per_sample, self._jaxpr.outvars))
+        self.largest_shared = max(map(size_in_bytes, self._jaxpr.invars[: len(self.shared)]), default=0)
         # Estimates for one sample, in bytes.
         self.largest_step, self.peak, self.total = max(made), max(alive), sum(made)
 

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +38,22 @@ def _full_precision() -> contextlib.AbstractContextManager[Any]:
     """TF32 products shift energies by tens of mHa, so they are used only if asked for."""
     chosen = jax.config.jax_default_matmul_precision
     return jax.default_matmul_precision("highest") if chosen is None else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _clear_errors() -> Iterator[None]:
+    try:
+        yield
+    except flax.errors.TraceContextError as cause:
+        raise errors.UnsupportedError(
+            f"The function changes a module that it closes over, at {errors.source_line()}. Pass the module "
+            "as an argument, and return it with `has_aux=True` to keep its new state."
+        ) from cause
+    except _compat.ShardingTypeError as cause:
+        raise errors.UnsupportedError(
+            f"JAX cannot follow an explicit mesh axis through the derivatives at {errors.source_line()} "
+            f"({cause}). Use automatic axes, `jax.sharding.auto_axes` or `jax.shard_map`."
+        ) from cause
 
 
 def _split_aux(out: Any) -> tuple[Any, Any]:
@@ -102,7 +119,7 @@ def evaluate(
         aux_arrays, found["aux"] = marker.split_arrays(aux)
         return [*map(_as_array, values), *aux_arrays]
 
-    with _full_precision():
+    with _full_precision(), _clear_errors():
         jaxpr = _compat.without_local_references(jax.make_jaxpr(flat)(*inputs))
         offsets = itertools.accumulate((leaf.size for leaf in inputs), initial=0)
         seeds = [

@@ -45,7 +45,7 @@ def _real(weights: Any, dtype: Any) -> jax.Array:
     return weights.astype(dtype)
 
 
-def _is_sparse(weights: Any) -> bool:
+def is_sparse(weights: Any) -> bool:
     # Nobody can hold such a matrix without having imported the module, which is slow to load.
     sparse = sys.modules.get("jax.experimental.sparse")
     return sparse is not None and isinstance(weights, (sparse.BCOO, sparse.BCSR))
@@ -56,8 +56,9 @@ def _sparse(matrix: Any, size: int, dtype: Any) -> Metric:
     matrix = matrix.update_layout(n_batch=0, n_dense=0, on_inefficient=None)
     if not matrix.nse:
         return Diagonal(size, jnp.zeros(size, dtype))
-    stored = jnp.all(matrix.indices < size, axis=1)  # BCOO pads with indices past the end
-    rows, columns = jnp.where(stored[:, None], matrix.indices, 0).astype(jnp.int32).T
+    indices = matrix.indices.astype(jnp.int32)
+    stored = jnp.all(indices < size, axis=1)  # BCOO pads with indices past the end
+    rows, columns = jnp.where(stored[:, None], indices, 0).T
     halves = jnp.where(stored, _real(matrix.data, dtype), 0) / 2
     return Sparse(size, jnp.append(rows, columns), jnp.append(columns, rows), jnp.append(halves, halves))
 
@@ -80,7 +81,7 @@ def read(weights: Any, x: Any) -> tuple[Metric, jax.Array | None]:
         if factor.ndim != 2 or len(factor) != size:
             raise _refuse(f"LowRank of shape {factor.shape}", x, size)
         return Factored(size, factor), None
-    if _is_sparse(weights):
+    if is_sparse(weights):
         if weights.shape != (size, size):
             raise _refuse(f"a sparse matrix of shape {weights.shape}", x, size)
         return _sparse(weights, size, dtype), None

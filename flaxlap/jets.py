@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flaxlap.core import errors
+from flaxlap.core import errors as _errors
 from flaxlap.rules import rule_operations as _operations
 from flaxlap.rules.staging import RuleJet as _RuleJet
+from flaxlap.rules.staging import is_from_outer_trace as _is_from_outer_trace
 from flaxlap.rules.staging import unwrap as _unwrap
 
 __all__ = ["add_to_laplacian", "apply", "elementwise", "inner", "is_jet", "linear"]
@@ -49,14 +50,14 @@ def apply(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 def _constant_like(x: Any, part: Any, name: str) -> jax.Array:
     """`part`, checked to be a plain array that broadcasts to `x`, with the rank of `x`."""
     if is_jet(part):
-        raise errors.ArgumentTypeError(
-            f"`{name}` is a jet at {errors.source_line()}, but must be a plain array. Compute it from "
+        raise _errors.ArgumentTypeError(
+            f"`{name}` is a jet at {_errors.source_line()}, but must be a plain array. Compute it from "
             "`jet.value`."
         )
     part = jnp.asarray(part)
     if part.ndim > x.ndim or any(n not in (1, m) for n, m in zip(part.shape[::-1], x.shape[::-1])):
-        raise errors.ArgumentValueError(
-            f"`{name}` has shape {part.shape} at {errors.source_line()}, which does not broadcast to the "
+        raise _errors.ArgumentValueError(
+            f"`{name}` has shape {part.shape} at {_errors.source_line()}, which does not broadcast to the "
             f"jet's shape {x.shape}. Give one entry for each element of the jet."
         )
     return part.reshape((1,) * (x.ndim - part.ndim) + part.shape)
@@ -77,8 +78,8 @@ def elementwise(x: Any, value: Any, first: Any, second: Any) -> Any:
     value = jnp.broadcast_to(_constant_like(x, value, "value"), x.shape)
     parts = [_constant_like(x, part, name) for part, name in ((first, "first"), (second, "second"))]
     if not jnp.iscomplexobj(value) and any(map(jnp.iscomplexobj, [*parts, _unwrap(x)])):
-        raise errors.ArgumentTypeError(
-            f"A real function of a complex jet, or with complex derivatives, at {errors.source_line()} is "
+        raise _errors.ArgumentTypeError(
+            f"A real function of a complex jet, or with complex derivatives, at {_errors.source_line()} is "
             "not holomorphic. Use `flaxlap.jets.apply`, on the real and imaginary parts if need be."
         )
     parts = [part.astype(value.dtype) for part in parts]
@@ -95,6 +96,11 @@ def linear(fn: Callable[..., Any], /, *args: Any) -> Any:
 
 def inner(a: Any, b: Any) -> jax.Array:
     """<J_a, W J_b> for each element of `a` and `b` broadcast together, without conjugation."""
+    if _is_from_outer_trace(a) or _is_from_outer_trace(b):
+        raise _errors.ArgumentValueError(
+            f"`inner` was called inside a traced function at {_errors.source_line()}, where the jets' "
+            "derivatives may be hidden. Call it in the rule's own body, and close over the result."
+        )
     return _operations.inner_p(*_operations.promoted(_unwrap(a), _unwrap(b)))
 
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental import sparse
 
 import flaxlap
 from benchmarks.workloads import Pinn
@@ -73,3 +74,9 @@ def test_default_chunk_follows_the_size_of_a_sample():
         return "stablehlo.while" in text
 
     assert loops(512) and not loops(4)
+
+
+def test_sparse_weights_for_each_sample():
+    weights = sparse.BCOO.fromdense(np.arange(1.0, 6)[:, None, None] * np.eye(3), n_batch=1)
+    one = lambda w, x: flaxlap.forward_laplacian(lambda y: y @ y, weights=w)(x).laplacian
+    assert flaxlap.chunked_vmap(one, chunk_size=2)(weights, np.ones((5, 3))).tolist() == [6, 12, 18, 24, 30]

@@ -88,7 +88,8 @@ CASES = {
     "cond_for_each_row": lambda x: jax.vmap(lambda r: lax.cond(r[0] > 0, jnp.cumprod, jnp.exp, r))(x),
     "platform": lambda x: lax.platform_dependent(x, tpu=jnp.cos, default=jnp.sin),
     "remat": lambda x: jax.checkpoint(lambda h, g: (jnp.tanh(h @ A) * g, 1.0))(x, x[0])[0],
-    "jit_with_unused_results": lambda x: jax.jit(lambda h: (h * h, lax.nextafter(h, 2 * h), h))(x)[::2],
+    "jit_with_unused_results": lambda x: jax.jit(lambda h: (h * h, jnp.cumprod(h), h))(x)[::2],
+    "jit_with_constants": jax.jit(lambda x: jnp.sin(x @ A)),
     "debug_callback": printing,
     "custom_jvp_is_honoured": lambda x: jnp.sin(straight_through(x) * x),
     "custom_jvp_of_two": lambda x: pair(x, x[::-1])[0] + pair(x, jnp.ones_like(x))[0],
@@ -113,17 +114,27 @@ def test_custom_vjp_is_honoured():
     assert_matches_oracle(lambda x: scaled(A, curved(x)), X, weights=indefinite(X), reverse=True)
 
 
-def test_ode_solver():
-    from jax.experimental.ode import odeint
+def twice_reversed(fn, x):
+    return flaxlap.Jet(fn(x), jax.grad(fn)(x), jnp.trace(jax.jacrev(jax.grad(fn))(x)))
 
-    def fn(x):
-        return odeint(lambda y, t, k: -k * y, x[:1], jnp.array([0.0, 1.0]), x[1], rtol=1e-12, atol=1e-12)[
-            1, 0
-        ]
 
-    x = jnp.array([2.0, 0.5])
-    with pytest.raises(flaxlap.Error, match="custom_vjp_call"):  # its adjoint is a while loop
-        flaxlap.forward_laplacian(fn)(x)
+def test_custom_vjp_that_calls_itself():
+    @jax.custom_vjp
+    def root(a):  # of y + y**3 = a
+        return lax.while_loop(
+            lambda y: abs(y + y**3 - a) > 1e-14, lambda y: y - (y + y**3 - a) / (1 + 3 * y * y), a
+        )
+
+    root.defvjp(lambda a: (root(a),) * 2, lambda y, g: (g / (1 + 3 * y * y),))
+    fn = lambda x: root(jnp.sin(x).prod()) * x[0]
+    assert_close(*jax.jit(lambda x: (flaxlap.forward_laplacian(fn)(x), twice_reversed(fn, x)))(X[0]))
+
+
+def test_backward_pass_that_is_not_linear_is_refused():
+    clipped = jax.custom_vjp(jnp.sin)
+    clipped.defvjp(lambda x: (jnp.sin(x), jnp.cos(x)), lambda slope, g: (jnp.clip(g * slope, -1, 1),))
+    with pytest.raises(flaxlap.Error, match="custom_vjp_call"):
+        flaxlap.forward_laplacian(clipped)(X)
 
 
 def test_scan_is_not_unrolled():

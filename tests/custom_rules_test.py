@@ -136,3 +136,24 @@ def test_checker_finds_each_kind_of_mistake(wrong, words):
 
     with pytest.raises(flaxlap.Error, match=words):
         flaxlap.check_rule(Sine(), X)
+
+
+def test_value_is_constant_inside_a_linear_map():
+    sine = flaxlap.custom_laplacian(jnp.sin)
+
+    @sine.defrule
+    def _(x):
+        tangent = jets.linear(lambda t: t * jnp.cos(x.value), x)
+        y = jets.apply(lambda t: t - tangent.value + jnp.sin(x.value), tangent)
+        return jets.add_to_laplacian(y, -jnp.sin(x.value) * jets.inner(x, x))
+
+    flaxlap.check_rule(sine, X)
+    sine.defrule(lambda x: jets.linear(lambda t: t * jets.inner(x, x), x))
+    with pytest.raises(flaxlap.Error, match="rule's own body"):
+        flaxlap.forward_laplacian(sine)(X)
+
+
+def test_rule_gets_defaults_and_may_call_its_function():
+    fn = flaxlap.custom_laplacian(lambda x, scale=2.0: jnp.sin(scale * x))
+    fn.defrule(lambda y, factor: jets.apply(fn, y, factor))
+    assert_matches_oracle(lambda x: fn(x) * fn(x=x, scale=3.0), X)

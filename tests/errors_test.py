@@ -48,6 +48,12 @@ MISTAKES = {
     "low_rank_shape": (lambda: lap(jnp.sin, weights=flaxlap.LowRank(X))(X), ValueError, "LowRank"),
     "sparse_shape": (lambda: lap(jnp.sin, weights=sparse.eye(3))(X), ValueError, "sparse"),
     "no_derivative": (lambda: lap(opaque)(X), NotImplementedError, "(?s)pure_callback.*custom_laplacian"),
+    "scatter_apply": (lambda: lap(lambda x: x.at[0].apply(jnp.sin))(X), NotImplementedError, "scatter"),
+    "closed_over_state": (
+        lambda: lap(lambda x, drop=nnx.Dropout(0.5, rngs=nnx.Rngs(0)): drop(x))(X),
+        NotImplementedError,
+        "as an argument",
+    ),
     "rule_shape": (
         lambda: lap(with_rule(lambda x: flaxlap.jets.apply(jnp.sum, x)))(X),
         ValueError,

@@ -187,3 +187,35 @@ def test_parameters_that_depend_on_the_input():
 def test_sibling_layers_still_stack():
     model = flaxlap.intercept(nnx.Sequential(*(Block(nnx.Rngs(i)) for i in range(2))))
     assert jax.tree.map(lambda *xs: np.stack(xs), *model.layers).dense.kernel.shape == (2, 4, 4)
+
+
+def test_subclass_that_changes_a_helper_loses_the_rule():
+    class Base(nnx.Module):
+        def activation(self, x):
+            return jnp.sin(x)
+
+        def __call__(self, x):
+            return self.activation(x)
+
+    class Changed(Base):
+        def activation(self, x):
+            return jnp.exp(x)
+
+    flaxlap.register_layer_rule(Base)(lambda layer, x: flaxlap.jets.apply(jnp.sin, x))
+    assert_matches_oracle(Changed(), X)
+
+
+def test_writes_into_arguments_survive():
+    def logging(x, log):
+        log["h"] = jnp.sin(x)
+        return x
+
+    class Logging(nnx.Module):
+        def __call__(self, x, log):
+            return logging(x, log)
+
+    flaxlap.register_layer_rule(Logging)(lambda layer, x, log: x)
+    function = flaxlap.custom_laplacian(logging)
+    function.defrule(lambda x, log: x)
+    for call in (flaxlap.intercept(Logging()), function):
+        assert_matches_oracle(lambda x, call=call: call(x, log := {"h": 0.0}) * log["h"], X)

@@ -27,7 +27,8 @@ _REASONS = {
         semaphore_read semaphore_signal semaphore_wait tie""",
     "An experimental collective: the generic rule takes it if JAX can differentiate and batch it.": """
         all_gather_done all_gather_reduced all_gather_reduced_start all_gather_start all_to_all_done
-        all_to_all_start pbroadcast_done pbroadcast_dynamic pbroadcast_start ppermute_done ppermute_start
+        all_to_all_start global_array_to_host_local_array host_local_array_to_global_array
+        pbroadcast_done pbroadcast_dynamic pbroadcast_start ppermute_done ppermute_start
         precv preduced psend psum_done psum_invariant_start psum_start ragged_all_to_all reduce_scatter_done
         reduce_scatter_start reduced_vary_cast reduced_vary_cast_p unreduced_psum unreduced_psum_start
         unreduced_reduce_scatter unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p""",

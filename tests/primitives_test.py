@@ -1,7 +1,5 @@
 """Every family of primitives on sparse, curved input. Each function takes a 4 x 3 array."""
 
-import importlib
-
 import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
@@ -10,27 +8,11 @@ import pytest
 from jax import lax
 from jax.scipy import special
 
-from flaxlap import _compat
-from flaxlap.core import registry
+import flaxlap
 from flaxlap.rules import families
-from tests.oracle import assert_matches_oracle, curved, indefinite, normal
-from tests.out_of_scope import OUT_OF_SCOPE
+from tests.oracle import assert_close, assert_matches_oracle, curved, indefinite, nested_autodiff, normal
 
 X = normal(0, 4, 3)
-
-
-def test_every_primitive_is_handled_or_declared():
-    for module in (
-        "jax.scipy.linalg",
-        "jax.experimental.sparse",
-        "jax.experimental.pallas",
-        "jax.experimental.checkify",
-    ):
-        importlib.import_module(module)
-    names = {primitive.name for primitive in _compat.jax_primitives()}
-    assert len(names) > 200
-    assert {name for name in names if not registry.has_rule(name)} - set(OUT_OF_SCOPE) == set()
-    assert [name for name in OUT_OF_SCOPE if registry.has_rule(name)] == []
 
 
 def unit(x):
@@ -289,3 +271,16 @@ def test_masked_nan_stays_out(activation):
         ).sum()
 
     assert_matches_oracle(fn, X)
+
+
+@pytest.mark.parametrize("features", [3, 8])
+def test_masked_nan_stays_out_of_parameter_gradients(features):
+    def gradient(transform):
+        def fn(p, r):
+            offsets = (r[:, None] - r[None]) @ normal(1, 3, features)
+            unit = offsets / jnp.linalg.norm(offsets, axis=-1, keepdims=True)
+            return jnp.tanh(p * jnp.where(np.eye(4, dtype=bool)[..., None], 0, unit) + 0.3).sum()
+
+        return jax.jit(jax.grad(lambda p: transform(lambda r: fn(p, r), X).laplacian))(0.7)
+
+    assert_close(gradient(lambda fn, x: flaxlap.forward_laplacian(fn)(x)), gradient(nested_autodiff))

@@ -1,5 +1,6 @@
 """On the 4 CPU devices that conftest.py makes."""
 
+import contextlib
 import re
 
 import jax
@@ -52,11 +53,22 @@ def test_batch_stays_sharded(style, mapping, expected):
     if style == "shard_map":
         fn = jax.shard_map(fn, mesh=mesh, in_specs=(P(), P("walkers")), out_specs=P("walkers"))
     walkers = jax.device_put(WALKERS, NamedSharding(mesh, P("walkers")))
-    program = jax.jit(fn).lower(MODEL, walkers).compile()
+    with jax.set_mesh(mesh) if style == "explicit" else contextlib.nullcontext():
+        program = jax.jit(fn).lower(MODEL, walkers).compile()
     text = program.as_text()
     assert not re.search("all-gather|all-to-all|all-reduce|collective-permute", text)
     assert ("flaxlap_dense" in text) == (library.load("cpu") is not None)
     assert_close(program(MODEL, walkers), expected, 1e-7)
+
+
+def test_explicit_mesh_without_kernels():
+    mesh = mesh_of(AxisType.Explicit)
+    walkers = jax.device_put(WALKERS, NamedSharding(mesh, P("walkers")))
+    fn = lambda model, x: jax.vmap(
+        flaxlap.forward_laplacian(model, weights=indefinite(WALKERS[0]), kernels="xla")
+    )(x)
+    with jax.set_mesh(mesh):
+        assert jax.jit(fn).eval_shape(MODEL, walkers).laplacian.sharding.spec == P("walkers")
 
 
 def test_gradient_under_shard_map():
@@ -92,3 +104,10 @@ def test_shard_map_inside_the_function(weighted):
     )
     x = WALKERS[0]
     assert_matches_oracle(lambda x: sharded(curved(x), x[0]), x, weights=indefinite(x) if weighted else None)
+
+
+@pytest.mark.parametrize(("shape", "spec"), [((4,), P("walkers")), ((4,), P()), ((2, 2), P("walkers"))])
+def test_chunk_size_is_per_device(shape, spec):
+    x = jax.device_put(jnp.ones((32, 7)), NamedSharding(mesh_of(AxisType.Auto, shape), spec))
+    text = jax.jit(flaxlap.chunked_vmap(jnp.sin, chunk_size=2)).lower(x).compile().as_text()
+    assert re.findall(r"f64\[(\d+),7\]\S* sine", text) == ["2"]

@@ -123,3 +123,21 @@ def test_gradients_through_a_bottleneck(rank_lost):
         for transform in (ours, nested_autodiff)
     )
     assert_close(found, expected)
+
+
+def test_no_restart_before_a_collective():
+    kernels = normal(1, 2, 40, 4), normal(2, 2, 4, 4), normal(3, 2, 4, 2)
+
+    def shard(params, x):
+        return jnp.sin(jax.lax.psum(wide_network(params, x / 6), "shard"))
+
+    found = jax.jit(jax.vmap(lambda p: flaxlap.forward_laplacian(shard, 1)(p, WIDE), axis_name="shard"))(
+        kernels
+    )
+    whole = lambda x: jax.vmap(shard, (0, None), axis_name="shard")(kernels, x)
+    assert_close(found, jax.jit(lambda x: nested_autodiff(whole, x))(WIDE))
+
+
+def test_sparse_weights_with_narrow_indices():
+    weights = sparse.BCOO((jnp.array([2.0]), jnp.array([[3, 3]], jnp.uint8)), shape=(256, 256))
+    assert jax.jit(flaxlap.forward_laplacian(lambda x: x @ x, weights=weights))(jnp.ones(256)).laplacian == 4

@@ -47,6 +47,19 @@ def _products(equations: Sequence[_compat.Equation]) -> int:
     )
 
 
+def _communicates(equations: Sequence[_compat.Equation]) -> bool:
+    """After a restart, slots mean something else on each device or sample, so they cannot be exchanged."""
+
+    def names_an_axis(eqn: _compat.Equation) -> bool:
+        named = any(not isinstance(axis, (int, np.integer)) for axis in eqn.params.get("axes", ()))
+        return (named and eqn.primitive.name != "pvary") or "axis_name" in eqn.params
+
+    return any(
+        names_an_axis(eqn) or any(_communicates(sub.jaxpr.eqns) for sub in _compat.sub_jaxprs(eqn))
+        for eqn in equations
+    )
+
+
 def _is_mixed(jet: JetArray) -> bool:
     """Whether a matrix product made the vector. Then a NaN in J is in all of it, so G spreads none."""
     return getattr(jet.recipe, "mixes_last_axis", False) and jet.shape[-1] == jet.value.size
@@ -59,7 +72,7 @@ def find(jet: JetArray, ahead: Sequence[_compat.Equation], context: Context) -> 
         return None
     if jet.dtype not in (np.float32, np.float64) or _products(ahead) < 2 or not jet.jacobian.terms:
         return None
-    if len(jet.jacobian.cover(range(jet.ndim))) < _MIN_NARROWING * size:
+    if len(jet.jacobian.cover(range(jet.ndim))) < _MIN_NARROWING * size or _communicates(ahead):
         return None
     term = jet.jacobian.reshape((size,)).single([0])
     term = term.with_data(term.expanded((size,)))

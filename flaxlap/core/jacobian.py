@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from flaxlap.core import support
+from flaxlap.core.reshape import reshape
 from flaxlap.core.support import DEAD, Index, Shape
 from flaxlap.core.term import Term, expand, masked, sum_over, tidy
 
@@ -104,12 +105,12 @@ class Jacobian:
         return Jacobian(tuple(self.shape[axis] for axis in permutation), terms)
 
     def reshape(self, shape: Shape) -> "Jacobian":
-        def reshape(array: Any) -> Any:
+        def reshaped(array: Any) -> Any:
             before, after = support.plan_reshape(array.shape[1:], self.shape, shape)
-            return expand(array, before).reshape(len(array), *after)
+            return reshape(expand(array, before), (len(array), *after))
 
         return Jacobian.of(
-            shape, (Term(reshape(t.data), support.shrink(reshape(t.index))) for t in self.terms)
+            shape, (Term(reshaped(t.data), support.shrink(reshaped(t.index))) for t in self.terms)
         )
 
     def select(self, axis: int, size: int, pick: Callable[[Any], Any]) -> "Jacobian":

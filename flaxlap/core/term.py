@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from flaxlap.core import support
+from flaxlap.core.reshape import reshape
 from flaxlap.core.support import DEAD, Index, Shape
 
 # Up to this many slots, a chain of selects fuses into its consumer and beats a gather.
@@ -186,7 +187,7 @@ def _fold(term: Term, shape: Shape, axes: Sequence[int]) -> list[Term]:
     if repeats and len(target) <= 2 * term.width:
         return tidy(_sum_data(term.onto(target), shape, axes), target)
     data = jnp.moveaxis(term.expanded(shape, axes), [axis + 1 for axis in axes], range(len(axes)))
-    data = data.reshape(len(index), *(1 if a in axes else n for a, n in enumerate(term.data.shape[1:])))
+    data = reshape(data, (len(index), *(1 if a in axes else n for a, n in enumerate(term.data.shape[1:]))))
     if repeats:
         data = _add_into_slots(data, support.locate(index, target), len(target))
     return tidy(data, target)

@@ -16,6 +16,8 @@ _R = TypeVar("_R", bound=LayerRule)
 _M = TypeVar("_M")
 
 _rules: dict[type, LayerRule] = {}
+# Python and Flax set members with these prefixes on every class.
+_BOOKKEEPING = ("__", "_abc_", "_pytree__")
 
 
 def register_layer_rule(layer_type: type) -> Callable[[_R], _R]:
@@ -23,7 +25,7 @@ def register_layer_rule(layer_type: type) -> Callable[[_R], _R]:
 
     The rule is called as `rule(layer, *args, **kwargs)`, with a jet for each argument that depends on
     the input, and builds the layer's result with `flaxlap.jets`. If it returns `NotImplemented`, the
-    primitive rules apply. Subclasses inherit it unless they override `__call__`.
+    primitive rules apply. Subclasses inherit it unless they override a member other than `__init__`.
 
     Example:
         >>> import flaxlap, jax.numpy as jnp
@@ -52,9 +54,18 @@ def register_layer_rule(layer_type: type) -> Callable[[_R], _R]:
     return register
 
 
+def _redefines(subclass: type, owner: type) -> bool:
+    """Whether `subclass` replaces `__call__`, or any other member that the call may use."""
+    names = (name for name in vars(subclass) if name == "__call__" or not name.startswith(_BOOKKEEPING))
+    return any(hasattr(owner, name) for name in names)
+
+
 def rule_of(layer_type: type) -> LayerRule | None:
     owner = next((base for base in layer_type.__mro__ if base in _rules), None)
-    return _rules[owner] if owner and layer_type.__call__ is owner.__call__ else None
+    if owner is None:
+        return None
+    between = layer_type.__mro__[: layer_type.__mro__.index(owner)]
+    return None if any(_redefines(base, owner) for base in between) else _rules[owner]
 
 
 def is_graph_node(x: Any) -> bool:
@@ -74,7 +85,7 @@ def detach_nodes(tree: Any) -> tuple[list[Any], Any, Callable[[Any, Sequence[Any
 
 
 class _Reshaped(Exception):
-    """The call added or removed state, which a jaxpr cannot express."""
+    """The call added or removed state, or changed an argument, which a jaxpr cannot express."""
 
 
 def _write_back(nodes: list[Any], updates: dict[Any, Any]) -> None:
@@ -106,7 +117,10 @@ def _marked_call(layer: Any, path: str, args: tuple[Any, ...], kwargs: dict[str,
         copies, (copy, own_args, own_kwargs) = assemble(xs)
         graph_before, before = nnx.flatten(copies, graph=True)
         held = [jax.tree.leaves(variable) for variable in before.leaves]
+        given = marker.fingerprint((own_args, own_kwargs), is_graph_node)
         out = copy(*own_args, **own_kwargs)
+        if given != marker.fingerprint((own_args, own_kwargs), is_graph_node):
+            raise _Reshaped
         graph_after, after = nnx.flatten(copies, graph=True)
         if graph_after != graph_before or any(map(is_graph_node, jax.tree.leaves(out, is_graph_node))):
             raise _Reshaped

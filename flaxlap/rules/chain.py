@@ -11,7 +11,7 @@ import numpy as np
 
 from flaxlap.core.context import Context
 from flaxlap.core.jacobian import Jacobian
-from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, add, linear, times
+from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, add, times
 from flaxlap.core.support import Index
 from flaxlap.core.term import Term, masked
 from flaxlap.kernels.elementwise import elementwise as elementwise_op
@@ -88,14 +88,19 @@ class Chain:
                     return fused
         if fused := self._in_one_pass():
             return fused
-        curvature = None if self.second is None else times(self.second, self.base.square(self.context.metric))
-        jacobian, laplacian = self.base.derivatives
+        # Masking before the products too keeps a dropped NaN out of the gradients of g' and g''.
+        jacobian, laplacian = self._kept(self.base.jacobian), self._kept(self.base.laplacian)
+        curvature = None
+        if self.second is not None:
+            curvature = times(self.second, self._kept(self.base.square(self.context.metric)))
         if self.first is not None:
             jacobian, laplacian = jacobian.scale(self.first), times(self.first, laplacian)
-        laplacian = add(laplacian, curvature)
-        if (keep := self.keep) is not None:
-            jacobian, laplacian = jacobian.where(keep), linear(lambda lap: masked(lap, keep), laplacian)
-        return jacobian, laplacian
+        return self._kept(jacobian), self._kept(add(laplacian, curvature))
+
+    def _kept(self, x: Any) -> Any:
+        if self.keep is None or x is None:
+            return x
+        return x.where(self.keep) if isinstance(x, Jacobian) else masked(x, self.keep)
 
 
 def chain_of(jet: JetArray, context: Context) -> Chain:

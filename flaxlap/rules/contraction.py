@@ -14,6 +14,7 @@ from flaxlap.core.contract import Labels, contract
 from flaxlap.core.jacobian import Jacobian
 from flaxlap.core.jet import JetArray, MaybeArray, add
 from flaxlap.core.metric import HIGHEST, Metric
+from flaxlap.core.reshape import reshape
 from flaxlap.core.support import Shape
 from flaxlap.core.term import Term, take_slots
 from flaxlap.kernels.grouped import grouped
@@ -107,11 +108,11 @@ class Contraction:
             return None
         (result,) = grouped(
             self.kernels,
-            jacobian=_place(a[None], left, rows + groups + features).reshape(r, g, f),
-            kernel=_place(b[None], right, groups + features + columns).reshape(g, f, o),
+            jacobian=reshape(_place(a[None], left, rows + groups + features), (r, g, f)),
+            kernel=reshape(_place(b[None], right, groups + features + columns), (g, f, o)),
         )
         labels = rows + groups + columns
-        return _place(result.reshape(1, *(size[x] for x in labels)), labels, out)[0]
+        return _place(reshape(result, (1, *(size[x] for x in labels))), labels, out)[0]
 
     def _with_constant(self, side: int, term: Term, constant: jax.Array, out: Labels) -> Jacobian:
         own = self.labels[side]

@@ -34,14 +34,16 @@ def _layouts_of(fn: Callable[..., Sequence[Any]], *args: Any) -> list[Layout]:
 
 
 def _stable_layouts(
-    step: Callable[[list[Any], Context], Sequence[Any]], carry: list[Any], context: Context
+    step: Callable[..., Sequence[Any]], carry: list[Any], context: Context, *rest: Any
 ) -> list[Layout]:
-    """Layouts that hold the carry after any number of steps."""
+    """Layouts that hold the carry after any number of calls of step(carry, context, *rest)."""
     layouts, quiet, steps = [*map(Layout.of, carry)], context.replace(observer=None), 0
     while True:
-        # The carry is passed, not closed over: a counter that starts as a literal must not look constant.
+        # Arrays are passed, not closed over: a counter that starts as a literal must not look constant.
         after = _layouts_of(
-            lambda packed, now=layouts: step(unpack(now, packed), quiet), pack(layouts, carry)
+            lambda packed, *xs, now=layouts: step(unpack(now, packed), quiet, *xs),
+            pack(layouts, carry),
+            *rest,
         )
         grows = [not old.holds(new) for old, new in zip(layouts, after)]
         if not any(grows):
@@ -87,13 +89,13 @@ def scan(call: Call) -> Any:
         inputs = [*settled(consts), *carry, *unpack(row_layouts, row)]
         return _only(wanted, interpreter.run(p["jaxpr"], inputs, context, wanted))
 
-    def trial(carry: list[Any], context: Context) -> list[Any]:
+    def trial(carry: list[Any], context: Context, rows: list[Packed]) -> list[Any]:
         row = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, 0, keepdims=False), rows)
         return step(carry, row, context)[:count]
 
     if not p["length"]:
         return [*init, *call.primal()[count:]]
-    layouts = _stable_layouts(trial, init, call.context)
+    layouts = _stable_layouts(trial, init, call.context, rows)
     outputs: list[Layout] = []
 
     def body(carry: list[Packed], row: list[Packed]) -> tuple[list[Packed], list[Packed]]:

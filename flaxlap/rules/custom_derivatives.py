@@ -1,5 +1,7 @@
 """Functions with a `jax.custom_jvp` or `jax.custom_vjp` rule. That rule is what gets differentiated."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,28 +17,53 @@ from flaxlap.rules.chain import Chain, differentiate, filled, shared_chains
 from flaxlap.rules.generic import (
     DERIVATIVE_FAILURES,
     Arrays,
+    Derivative,
     Differentiable,
     TangentMap,
+    by_forward_mode,
     no_derivative,
-    tangent_map,
 )
 
 
-def _transposed_vjp(fn: Differentiable) -> TangentMap:
-    def tangents_of(values: Arrays, tangents: Arrays) -> Arrays:
-        results, pull = jax.vjp(fn, *values)
-        return jax.linear_transpose(pull, results)(tuple(tangents))[0]
-
-    return tangents_of
+def _by_reverse_mode(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: Arrays) -> Arrays:
+    """The jvp as the transpose of the vjp, which is all that a custom_vjp has."""
+    results, pull = jax.vjp(fn, values)
+    return jax.linear_transpose(pull, results)((tangents,))[0]
 
 
-def _second_order(tangents_of: TangentMap, values: Arrays) -> _compat.Jaxpr:
-    """All that the rule will compute, as a jaxpr of the values and two sets of tangents."""
+def _holds(jaxpr: _compat.Jaxpr, *names: str) -> bool:
+    return any(
+        eqn.primitive.name in names or any(_holds(sub, *names) for sub in _compat.sub_jaxprs(eqn))
+        for eqn in jaxpr.jaxpr.eqns
+    )
 
-    def both(x: Arrays, u: Arrays, v: Arrays) -> Any:
-        return jax.jvp(lambda x: tangents_of(x, v), (x,), (u,))
 
-    return jax.make_jaxpr(both)(values, values, values)
+def _second_order(fn: Differentiable, values: Arrays) -> tuple[TangentMap, Derivative, _compat.Jaxpr]:
+    """How to take the first and the second derivative, and both as a jaxpr of values and two tangents.
+
+    Forward mode comes first, since only it passes a while loop. It fails where a custom_vjp is called.
+    """
+    forward = fn.call.primitive.name == "custom_jvp_call"
+    modes = [(by_forward_mode,) * 2] * forward + [
+        (_by_reverse_mode, by_forward_mode),
+        (_by_reverse_mode,) * 2,
+    ]
+    failures: list[Exception] = []
+    for first, second in modes:
+        tangents_of = functools.partial(first, lambda x: fn(*x))
+
+        def both(
+            x: Arrays, u: Arrays, v: Arrays, tangents_of: Any = tangents_of, second: Any = second
+        ) -> Any:
+            return tangents_of(x, v), second(lambda y: tangents_of(y, v), x, u)
+
+        try:
+            program = jax.make_jaxpr(both)(values, values, values)
+            if not _holds(program, "custom_lin"):  # stands for a jvp that does not exist
+                return tangents_of, second, program
+        except DERIVATIVE_FAILURES as failure:
+            failures.append(failure)
+    raise failures[0]
 
 
 def _ties(program: _compat.Jaxpr, inputs: int, outputs: int) -> list[Tie]:
@@ -55,13 +82,6 @@ def _is_elementwise(arrays: list[Any], ties: list[Tie]) -> bool:
     return alike and tied and jnp.issubdtype(like.dtype, jnp.floating)
 
 
-def _selects(jaxpr: _compat.Jaxpr) -> bool:
-    return any(
-        eqn.primitive.name in ("select_n", "cond") or any(map(_selects, _compat.sub_jaxprs(eqn)))
-        for eqn in jaxpr.jaxpr.eqns
-    )
-
-
 def _extend_chain(fn: Differentiable, chains: list[Chain], program: _compat.Jaxpr) -> list[Any]:
     jets, (position,) = fn.call.jets, fn.varying
 
@@ -70,12 +90,13 @@ def _extend_chain(fn: Differentiable, chains: list[Chain], program: _compat.Jaxp
 
     first, second = differentiate(function, jets, chains, curved=True)
     keep = None
-    if _selects(program) or any(chain.keep is not None for chain in chains):
+    if _holds(program, "select_n", "cond") or any(chain.keep is not None for chain in chains):
         # The rule drops the base's derivatives exactly where it drops a NaN.
-        nan = jnp.full(first.shape, jnp.nan, first.dtype)
-        probes = [nan if x.keep is None else jnp.where(filled(x.keep, nan), nan, 0) for x in chains]
-        values = [jax.lax.stop_gradient(jet.value) for jet in jets]
-        keep = jnp.isnan(jax.jvp(function, values, probes)[1])
+        with jax.debug_nans(False):
+            nan = jnp.full(first.shape, jnp.nan, first.dtype)
+            probes = [nan if x.keep is None else jnp.where(filled(x.keep, nan), nan, 0) for x in chains]
+            values = [jax.lax.stop_gradient(jet.value) for jet in jets]
+            keep = jnp.isnan(jax.jvp(function, values, probes)[1])
     jet = JetArray(fn.results[position], Chain(chains[0].base, fn.call.context, first, second, keep))
     return [jet if i == position else y for i, y in enumerate(fn.results)]
 
@@ -83,21 +104,20 @@ def _extend_chain(fn: Differentiable, chains: list[Chain], program: _compat.Jaxp
 @rule_for("custom_jvp_call", "custom_vjp_call")
 def custom_derivative(call: Call) -> Any:
     fn, jets = Differentiable(call), call.jets
-    forward = call.primitive.name == "custom_jvp_call"
     if any(isinstance(arg, JetArray) for arg in call.args[: call.params["num_consts"]]):
         raise errors.UnsupportedError(
             "A function with a custom derivative closes over a value that depends on the input, "
             f"{call.where}. Its rule gives no derivative by that value. Pass the value as an argument."
         )
-    tangents_of = tangent_map(fn) if forward else _transposed_vjp(fn)
     try:
-        program = _second_order(tangents_of, [jet.value for jet in jets])
+        tangents_of, bend, program = _second_order(fn, [jet.value for jet in jets])
+        forward = getattr(tangents_of, "func", None) is by_forward_mode
         ties = _ties(program, len(jets), len(fn.varying))
         results = [fn.results[i] for i in fn.varying]
         elementwise = forward and len(results) == 1 and _is_elementwise([*jets, *results], ties)
         if elementwise and (chains := shared_chains(jets, call.context)):
             return _extend_chain(fn, chains, program)
-        return fn.push_forward(tangents_of, ties)
+        return fn.push_forward(tangents_of, ties, bend)
     except errors.Error:
         raise
     except DERIVATIVE_FAILURES as cause:

@@ -26,6 +26,12 @@ _WARN_WIDTH, _WARN_GROWTH = 24, 4
 Arrays = list[jax.Array]
 # (values, tangents) -> tangents of the results; linear in the tangents.
 TangentMap = Callable[[Arrays, Arrays], Arrays]
+# (function, values, tangents) -> tangents of its results.
+Derivative = Callable[[Callable[[Arrays], Arrays], Arrays, Arrays], Arrays]
+
+
+def by_forward_mode(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: Arrays) -> Arrays:
+    return jax.jvp(fn, (values,), (tangents,))[1]
 
 
 def tangent_map(fn: Callable[..., Arrays]) -> TangentMap:
@@ -55,11 +61,12 @@ def push_forward(
     results: Arrays,
     ties: Sequence[Tie],
     metric: Metric,
-    curved: bool = True,
+    bend: Derivative | None = by_forward_mode,
 ) -> list[JetArray]:
     """J' = T(x, J) and L' = T(x, L) + sum_k dT(x, (W J)_k)/dx J_k, for the tangent map T.
 
-    `ties` number the independent axes of the jets and then of the results.
+    `ties` number the independent axes of the jets and then of the results. `bend` takes dT/dx, and is
+    None if that is zero.
     """
     values = [jet.value for jet in jets]
     tangent = functools.partial(tangents_of, values)
@@ -82,9 +89,9 @@ def push_forward(
     indices = [_move_axes(shared, labels, own, rank) for rank, own in zip(ranks, own_axes)]
     directions = [jet.jacobian.onto(index, jet.dtype) for jet, index in zip(jets, indices)]
 
-    if curved:
+    if bend:
         lowered = [metric.lower(Term(data, index), index) for data, index in zip(directions, indices)]
-        second = jax.vmap(lambda u, v: jax.jvp(lambda x: tangents_of(x, v), (values,), (u,))[1])
+        second = jax.vmap(lambda u, v: bend(lambda x: tangents_of(x, v), values, u))
         laplacians = [add(lap, part.sum(0)) for lap, part in zip(laplacians, second(directions, lowered))]
     return [
         JetArray(y, (Jacobian.of(y.shape, [Term(data, index)]), lap))
@@ -130,9 +137,9 @@ class Differentiable:
         places = [i for i, arg in enumerate(args) if is_jet(arg)] + [len(args) + i for i in self.varying]
         return [tuple(tie[i] for i in places) for tie in axes.ties_of(self.call.equation)]
 
-    def push_forward(self, tangents_of: TangentMap, ties: Sequence[Tie], curved: bool = True) -> Any:
+    def push_forward(self, tangents_of: TangentMap, ties: Sequence[Tie], bend: Derivative | None) -> Any:
         varying = [jnp.asarray(self.results[i]) for i in self.varying]
-        jets = push_forward(tangents_of, self.call.jets, varying, ties, self.call.context.metric, curved)
+        jets = push_forward(tangents_of, self.call.jets, varying, ties, self.call.context.metric, bend)
         _warn_if_widened(self.call, jets)
         results = [dict(zip(self.varying, jets)).get(i, y) for i, y in enumerate(self.results)]
         return results if self.call.primitive.multiple_results else results[0]
@@ -158,7 +165,7 @@ DERIVATIVE_FAILURES = (NotImplementedError, ValueError, TypeError, AssertionErro
 def nested_jvp(call: Call, curved: bool = True) -> Any:
     fn = Differentiable(call)
     try:
-        return fn.push_forward(tangent_map(fn), fn.ties(), curved)
+        return fn.push_forward(tangent_map(fn), fn.ties(), by_forward_mode if curved else None)
     except errors.Error:
         raise
     except DERIVATIVE_FAILURES as cause:

@@ -121,7 +121,8 @@ def scatter(call: Call) -> Any:
     update_at = 1 if call.primitive.name == "dynamic_update_slice" else 2
     operand, update = call.args[0], call.args[update_at]
     known = _known(call, [arg for i, arg in enumerate(call.args) if i not in (0, update_at)])
-    if known is None or not np.prod(operand.shape) or not np.prod(update.shape):
+    applies = call.primitive.name == "scatter" and call.params["update_jaxpr"] is not None
+    if known is None or applies or not np.prod(operand.shape) or not np.prod(update.shape):
         return NotImplemented
     value = call.primal()
 

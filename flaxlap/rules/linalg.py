@@ -18,6 +18,7 @@ from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, linear, 
 from flaxlap.core.metric import HIGHEST, Metric
 from flaxlap.core.registry import Call, rule_for
 from flaxlap.core.term import Term
+from flaxlap.kernels.slogdet import invert
 from flaxlap.kernels.slogdet import slogdet as slogdet_op
 from flaxlap.rules import axes, operands
 from flaxlap.rules.chain import compose
@@ -46,7 +47,7 @@ def _trace_of_square_by_rows(term: Term, inverse: jax.Array, metric: Metric) -> 
 
 def _log_determinant(x: JetArray, metric: Metric) -> tuple[Jacobian, MaybeArray]:
     """J = tr(A^-1 J_A) and L = tr(A^-1 L_A) - <tr(A^-1 J_A A^-1 J_A)>."""
-    inverse, rows, columns = jnp.linalg.inv(x.value), x.ndim - 2, x.ndim - 1
+    inverse, rows, columns = invert(x.value), x.ndim - 2, x.ndim - 1
     jacobian = x.jacobian.scale(inverse.mT).sum([rows, columns])
     laplacian = linear(lambda lap: jnp.sum(inverse.mT * lap, (rows, columns)), x.laplacian)
     if not x.jacobian.terms:
@@ -149,7 +150,7 @@ def linear_solve(call: Call) -> Any:
         *solution
     )
     ties = axes.ties_through(solver)
-    moved = push_forward(lambda _, sides: solve(*sides), first, solution, ties, context.metric, curved=False)
+    moved = push_forward(lambda _, sides: solve(*sides), first, solution, ties, context.metric, bend=None)
     second = [derivatives_of(r)[1] for r in residuals(moved)]
     laplacians: list[Any] = second
     if any(lap is not None for lap in second):

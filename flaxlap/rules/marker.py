@@ -34,7 +34,7 @@ marker_p.multiple_results = True
 
 def bind(jaxpr: _compat.Jaxpr, args: Sequence[Any], mark: Mark) -> list[Any]:
     """Evaluates `jaxpr` on `args`, under `mark`."""
-    jaxpr, consts = _compat.hoist_constants(jaxpr)
+    jaxpr, consts = _compat.hoist_constants(_compat.without_local_references(jaxpr))
     return marker_p.bind(*consts, *args, jaxpr=jaxpr, mark=dataclasses.replace(mark, closure=len(consts)))
 
 
@@ -133,3 +133,9 @@ def split_arrays(
         return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(fixed)])
 
     return [leaves[i] for i in places], rebuild
+
+
+def fingerprint(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    """Differs after a call has written into a dict or list in `tree`."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
+    return structure, [*map(id, leaves)]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import ad, mlir
 
 from flaxlap import _compat
@@ -94,11 +94,9 @@ class RuleJet:
 
     def __init__(self, array: jax.Array) -> None:
         self._array = array
-
-    @property
-    def value(self) -> jax.Array:
-        """The array's value, which carries no derivatives."""
-        return value_p(self._array)
+        # Now, and not on first use: inside a function that gets differentiated it would not be constant.
+        self.value = value_p(array)
+        self._trace = get_opaque_trace_state()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,6 +122,10 @@ class RuleJet:
     __array__ = __jax_array__ = __getitem__ = __neg__ = __pow__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+
+
+def is_from_outer_trace(x: Any) -> bool:
+    return isinstance(x, RuleJet) and x._trace != get_opaque_trace_state()
 
 
 def unwrap(x: Any) -> Any:

@@ -36,11 +36,11 @@ class AttentionWorker {
       const T weight = diagonal ? diagonal[k] : T(1);
       const T* query = Head(call_.query_jacobian, d_) + k * n_ * heads * d_;
       MoveScores(query, Head(call_.key_jacobian, d_) + k * m_ * heads * d_, Scores(call_.bias_jacobian, k));
-      Multiply(query, heads * d_, moved_key_, paired_, n_, d_, m_, 2 * weight * Scale(), true);
+      Multiply<T>({{query, heads * d_, moved_key_}}, paired_, n_, d_, m_, 2 * weight * Scale(), true);
       MaskScores();
       MoveProbabilities</*kBends=*/true>(weight);
       MoveOutput(Head(call_.value_jacobian, e_) + k * m_ * heads * e_);
-      Multiply(scores_, mp_, moved_value_, crossed_, n_, m_, e_, 2 * weight, true);
+      Multiply<T>({{scores_, mp_, moved_value_}}, crossed_, n_, m_, e_, 2 * weight, true);
       Write(Head(call_.out_jacobian, e_) + k * n_ * heads * e_);
     }
 
@@ -70,12 +70,18 @@ class AttentionWorker {
                : nullptr;
   }
 
+  // Two keys at a time, which halves the stores.
   void TransposeKeys(const T* keys, T* to) const {
-    const int64_t depth = d_, stride = mp_;
-    for (int64_t j = 0; j < m_; ++j, keys += call_.heads * depth) {
-#pragma GCC unroll 8
-      for (int64_t d = 0; d < depth; ++d) to[d * stride + j] = keys[d];
+    const int64_t depth = d_, stride = mp_, step = call_.heads * depth;
+    int64_t j = 0;
+    for (; j + 2 <= m_; j += 2, keys += 2 * step) {
+#pragma GCC unroll 4
+      for (int64_t d = 0; d < depth; ++d) {
+        const T pair[2] = {keys[d], keys[step + d]};
+        __builtin_memcpy(to + d * stride + j, pair, sizeof pair);
+      }
     }
+    for (int64_t d = 0; j < m_ && d < depth; ++d) to[d * stride + j] = keys[d];
   }
 
   void CopyValues(const T* values, T* to) const {
@@ -86,8 +92,9 @@ class AttentionWorker {
   void MoveScores(const T* query, const T* keys, const T* bias) {
     TransposeKeys(keys, moved_key_);
     for (int64_t i = 0; bias && i < n_; ++i) CopyPadded(bias + i * m_, m_, scores_ + i * mp_);
-    Multiply(query, call_.heads * d_, key_, scores_, n_, d_, m_, Scale(), bias != nullptr);
-    Multiply(Head(call_.query, d_), call_.heads * d_, moved_key_, scores_, n_, d_, m_, Scale(), true);
+    const int64_t stride = call_.heads * d_;
+    Multiply<T>({{query, stride, key_}, {Head(call_.query, d_), stride, moved_key_}}, scores_, n_, d_, m_,
+                Scale(), bias != nullptr);
   }
 
   void MaskScores() {
@@ -118,8 +125,7 @@ class AttentionWorker {
   // out = dP v + P dv
   void MoveOutput(const T* values) {
     CopyValues(values, moved_value_);
-    Multiply(scores_, mp_, value_, out_, n_, m_, e_, T(1), false);
-    Multiply(probabilities_, mp_, moved_value_, out_, n_, m_, e_, T(1), true);
+    Multiply<T>({{scores_, mp_, value_}, {probabilities_, mp_, moved_value_}}, out_, n_, m_, e_, T(1), false);
   }
 
   void Write(T* to) const {

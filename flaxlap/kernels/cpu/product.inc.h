@@ -61,16 +61,26 @@ void ForTiles(int64_t rows, int64_t columns, Body body) {
   }
 }
 
-// c = scale a b, or c += scale a b. The rows of b and c are padded to whole vectors, and contiguous.
+// The factors of a product. The rows of b are padded to whole vectors, and contiguous.
 template <class T>
-void Multiply(const T* a, int64_t a_stride, const T* b, T* c, int64_t rows, int64_t depth, int64_t columns,
+struct Factors {
+  const T* a;
+  int64_t a_stride;
+  const T* b;
+};
+
+// c = scale (the sum of the products), or c += that. c is laid out as b is.
+template <class T, size_t kCount>
+void Multiply(const Factors<T> (&products)[kCount], T* c, int64_t rows, int64_t depth, int64_t columns,
               T scale, bool accumulate) {
   const int64_t stride = Padded<T>(columns);
   for (int64_t column = 0; column < columns; column += kPanel<T>) {
     ForTiles<T>(rows, columns - column, [&](int64_t row, auto& tile) FLAXLAP_INLINE_LAMBDA {
-      const T* lines[kTileRows];
-      for (int m = 0; m < kTileRows; ++m) lines[m] = a + std::min(row + m, rows - 1) * a_stride;
-      tile.Add(lines, b + column, stride, 0, depth);
+      for (const Factors<T>& product : products) {
+        const T* lines[kTileRows];
+        for (size_t m = 0; m < std::size(tile.sums); ++m) lines[m] = product.a + (row + m) * product.a_stride;
+        tile.Add(lines, product.b + column, stride, 0, depth);
+      }
       T* const corner = c + row * stride + column;
       const int64_t step = stride;
       const T factor = scale;

@@ -23,6 +23,9 @@ def reference(
     """Returns g' J and g' L + g'' <J, W J>."""
     if offset is not None:
         jacobian += offset
+    if keep is not None:  # before the products too, or a dropped NaN would reach the gradients of g' and g''
+        jacobian = jnp.where(keep[None], jacobian, 0)
+        laplacian = None if laplacian is None else jnp.where(keep, laplacian, 0)
     total = jnp.zeros_like(first) if laplacian is None else first * laplacian
     if second is not None:
         total += second * jnp.sum(jacobian * lowered(jacobian, diagonal, gram), 0)

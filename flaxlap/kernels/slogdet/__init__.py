@@ -10,6 +10,12 @@ from flaxlap.kernels.op import Op
 from flaxlap.kernels.weights import HIGHEST
 
 
+def invert(matrix: jax.Array) -> jax.Array:
+    """`jnp.linalg.inv` cannot be batched over an explicit mesh axis, because its identity is not."""
+    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+    return jnp.linalg.solve(matrix, identity + 0 * jax.lax.stop_gradient(matrix))
+
+
 def reference(
     matrix: jax.Array,  # [G, N, N]
     jacobian: jax.Array,  # [K, G, N, N]
@@ -21,7 +27,7 @@ def reference(
     With M_k = A^-1 J_k: J'_k = tr M_k and L' = tr(A^-1 L) - sum_k w_k tr(M_k M_k).
     """
     sign, logarithm = jnp.linalg.slogdet(matrix)
-    inverse = jnp.linalg.inv(matrix)
+    inverse = invert(matrix)
     moved = jnp.einsum("gij,kgjl->kgil", inverse, jacobian, precision=HIGHEST)
     squares = jnp.sum(moved * moved.mT, (-2, -1))
     total = -jnp.sum(squares if diagonal is None else squares * diagonal[:, None], 0)

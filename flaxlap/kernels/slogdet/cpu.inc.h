@@ -85,14 +85,15 @@ void Run(const SlogdetCall<T>& call, Tasks& tasks) {
       // J A^-1 has the traces of A^-1 J, and lets the tiles read J where it lies.
       double total = 0;
       if (call.laplacian) {
-        Multiply(call.laplacian.at(call.batch, sample) + g * n * n, n, inverse, work, n, n, n, T(1), false);
+        Multiply<T>({{call.laplacian.at(call.batch, sample) + g * n * n, n, inverse}}, work, n, n, n, T(1),
+                    false);
         total = Trace(work, n, stride);
       }
       const T *jacobian = call.jacobian.at(call.batch, sample),
               *diagonal = call.diagonal.at(call.batch, sample);
       T* out = call.out_jacobian.at(call.batch, sample);
       for (int64_t k = 0; k < call.slots; ++k) {
-        Multiply(jacobian + (k * matrices + g) * n * n, n, inverse, work, n, n, n, T(1), false);
+        Multiply<T>({{jacobian + (k * matrices + g) * n * n, n, inverse}}, work, n, n, n, T(1), false);
         out[k * matrices + g] = Trace(work, n, stride);
         total -= (diagonal ? diagonal[k] : T(1)) * TraceOfSquare(work, n, stride);
       }

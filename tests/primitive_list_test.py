@@ -1,0 +1,19 @@
+import importlib
+
+from flaxlap import _compat
+from flaxlap.core import registry
+from tests.out_of_scope import OUT_OF_SCOPE
+
+
+def test_every_primitive_is_handled_or_declared():
+    for module in (
+        "jax.scipy.linalg",
+        "jax.experimental.sparse",
+        "jax.experimental.pallas",
+        "jax.experimental.checkify",
+    ):
+        importlib.import_module(module)
+    names = {primitive.name for primitive in _compat.jax_primitives()}
+    assert len(names) > 200
+    assert {name for name in names if not registry.has_rule(name)} - set(OUT_OF_SCOPE) == set()
+    assert [name for name in OUT_OF_SCOPE if registry.has_rule(name)] == []
