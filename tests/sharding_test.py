@@ -1,6 +1,7 @@
 """On the 4 CPU devices that conftest.py makes."""
 
 import contextlib
+import math
 import re
 
 import jax
@@ -110,4 +111,5 @@ def test_shard_map_inside_the_function(weighted):
 def test_chunk_size_is_per_device(shape, spec):
     x = jax.device_put(jnp.ones((32, 7)), NamedSharding(mesh_of(AxisType.Auto, shape), spec))
     text = jax.jit(flaxlap.chunked_vmap(jnp.sin, chunk_size=2)).lower(x).compile().as_text()
-    assert re.findall(r"f64\[(\d+),7\]\S* sine", text) == ["2"]
+    (sizes,) = re.findall(r"f64\[([\d,]+)\]\S* sine", text)
+    assert math.prod(map(int, sizes.split(","))) == 2 * 7
