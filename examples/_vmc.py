@@ -142,7 +142,7 @@ def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: An
         chains, history = burn_in(problem, model, chains), []
 
     for step in (bar := progress("training", len(history), FLAGS.steps)):
-        chains = walk(problem, model, chains, adapt=True)
+        chains = jax.block_until_ready(walk(problem, model, chains, adapt=True))
         energies = measure(problem, model, chains.walkers)
         model, optimizer, energy = learn(model, optimizer, chains.walkers, energies)
         history.append(float(energy))
@@ -158,6 +158,7 @@ def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: An
 def solve(problem: Problem, **kfac_options: Any) -> None:
     """Trains, plots, and prints the energy."""
     logging.set_verbosity(logging.WARNING)
+    jax.config.update("jax_default_matmul_precision", "highest")  # a GPU must sample the psi that it measures
     if (FLAGS.num_processes > 1) != bool(FLAGS.coordinator):
         raise app.UsageError("Give --coordinator and --num_processes together.")
     if FLAGS.coordinator:

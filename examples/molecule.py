@@ -24,7 +24,7 @@ flags.DEFINE_string("atoms", None, 'Elements and coordinates in bohr, as in "H 0
 flags.DEFINE_integer("charge", 0, "The net charge.")
 flags.DEFINE_integer("spin", None, "Electrons up less electrons down. By default 0 or 1.", lower_bound=0)
 FLAGS = flags.FLAGS
-FLAGS.set_default("steps", 600)
+FLAGS.set_default("steps", 800)
 FLAGS.set_default("evaluation_steps", 600)
 
 

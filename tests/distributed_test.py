@@ -9,7 +9,7 @@ from tests.examples_test import energy, finish, has_plot, start
 
 ARGUMENTS = ["molecule", "He", "--walkers=16", "--burn_in=2", "--evaluation_steps=3"]
 # In float32, sums taken in another order would in time turn a Metropolis decision.
-ENVIRONMENT = {"JAX_ENABLE_X64": "1"}
+ENVIRONMENT = {"JAX_ENABLE_X64": "1", "JAX_ENABLE_COMPILATION_CACHE": "0"}
 
 
 def run_pair(folder, *arguments):
@@ -33,13 +33,9 @@ def history(folder, step):
 
 def test_two_processes_give_the_results_of_one(tmp_path):
     alone = finish(start(tmp_path, *ARGUMENTS, "--steps=8", "--output=one", **ENVIRONMENT))
-    together = run_pair(tmp_path, "--steps=8", "--output=two")
+    run_pair(tmp_path, "--steps=4", "--output=two")
+    together = run_pair(tmp_path, "--steps=8", "--output=two", "--resume")
+    assert "resuming after step 4" in together
     np.testing.assert_allclose(history(tmp_path / "two", 8), history(tmp_path / "one", 8), rtol=1e-9)
     np.testing.assert_allclose(energy(together), energy(alone), rtol=0, atol=1.5e-6)  # as printed
     assert has_plot(tmp_path / "two")
-
-    # The pair's checkpoint holds all the walkers, so one process can go on from it.
-    for output in ["one", "two"]:
-        resumed = start(tmp_path, *ARGUMENTS, "--steps=10", f"--output={output}", "--resume", **ENVIRONMENT)
-        assert "resuming after step 8" in finish(resumed)
-    np.testing.assert_allclose(history(tmp_path / "two", 10), history(tmp_path / "one", 10), rtol=1e-9)

@@ -33,7 +33,7 @@ def start(folder, script, *arguments, **environment):
 
 def finish(process, status=0):
     try:
-        output = process.communicate(timeout=800)[0]
+        output = process.communicate(timeout=400)[0]
     finally:
         process.kill()
     assert process.returncode == status, output
@@ -49,13 +49,14 @@ def has_plot(folder):
 
 
 def test_pinn(tmp_path):
-    output = finish(start(tmp_path, "pinn", "--dimensions=3", "--steps=400", "--batch=32"))
+    output = finish(start(tmp_path, "pinn", "--dimensions=3", "--steps=2500", "--batch=32"))
     assert float(output.splitlines()[-1].removeprefix("relative L2 error ")) < 0.05
     assert has_plot(tmp_path / "runs/pinn")
 
 
 def test_molecule(tmp_path):
-    mean, error = energy(finish(start(tmp_path, "molecule", "H2", "--steps=100", *QUICK)))
+    arguments = ["H2", "--steps=150", "--walkers=256", "--burn_in=10", "--evaluation_steps=40"]
+    mean, error = energy(finish(start(tmp_path, "molecule", *arguments)))
     assert abs(mean + 1.174476) < 0.015  # Hartree-Fock is 0.04 off
     assert 0 < error < 0.005
     assert has_plot(tmp_path / "runs/H2")
