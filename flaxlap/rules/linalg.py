@@ -98,6 +98,8 @@ def _is_slogdet(call: Call) -> bool:
     inner = [eqn for eqn in equations if eqn.primitive.name == "custom_jvp_call"]
     if len(equations) != 1 or not inner or not x.value.size:
         return False
+    if list(call.params["jaxpr"].jaxpr.outvars) != list(inner[0].outvars):
+        return False
     return all(eqn.primitive.name != "transpose" for eqn in _compat.sub_jaxprs(inner[0])[0].jaxpr.eqns)
 
 

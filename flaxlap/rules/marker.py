@@ -120,11 +120,9 @@ def flat_results(out: Any, expected: Any, name: str) -> list[Any]:
     return [*map(staging.unwrap, leaves)]
 
 
-def split_arrays(
-    tree: Any, is_leaf: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], Callable[..., Any]]:
+def split_arrays(tree: Any) -> tuple[list[Any], Callable[..., Any]]:
     """The traced leaves of `tree`, and a function that puts others in their places."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf)
+    leaves, structure = jax.tree.flatten(tree)
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
     fixed = [None if i in places else leaf for i, leaf in enumerate(leaves)]
 
