@@ -5,7 +5,7 @@ import socket
 
 import numpy as np
 
-from tests.examples_test import energy, finish, has_plot, start
+from tests.example_runs import energy, finish, has_plot, start
 
 ARGUMENTS = ["molecule", "He", "--walkers=16", "--burn_in=2", "--evaluation_steps=3"]
 # In float32, sums taken in another order would in time turn a Metropolis decision.

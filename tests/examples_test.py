@@ -1,51 +1,11 @@
 """Runs the examples as a user does. Their accuracy takes minutes, and is in docs/operators.md."""
 
-import os
-import pathlib
 import re
-import subprocess
-import sys
 import time
 
 import pytest
 
-import flaxlap
-
-EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
-QUICK = ["--walkers=64", "--burn_in=10", "--evaluation_steps=20"]
-
-
-def start(folder, script, *arguments, **environment):
-    """Starts an example on one device, with a compilation cache in `folder`."""
-    path = [str(pathlib.Path(flaxlap.__file__).parent.parent), *map(os.path.abspath, sys.path)]
-    environment = {
-        "PYTHONPATH": os.pathsep.join(path),
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": "1",
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "JAX_COMPILATION_CACHE_DIR": str(folder / "cache"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    } | environment
-    command = [sys.executable, str(EXAMPLES / f"{script}.py"), *arguments]
-    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    return subprocess.Popen(command, cwd=folder, env=os.environ | environment, **pipes)
-
-
-def finish(process, status=0):
-    try:
-        output = process.communicate(timeout=400)[0]
-    finally:
-        process.kill()
-    assert process.returncode == status, output
-    return output
-
-
-def energy(output):
-    return tuple(map(float, re.fullmatch(r"energy (\S+) \+- (\S+)", output.splitlines()[-1]).groups()))
-
-
-def has_plot(folder):
-    return (folder / "convergence.png").read_bytes().startswith(b"\x89PNG")
+from tests.example_runs import QUICK, energy, finish, has_plot, start
 
 
 def test_pinn(tmp_path):
