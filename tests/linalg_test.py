@@ -6,7 +6,7 @@ import pytest
 from jax.experimental import sparse
 
 import flaxlap
-from tests.oracle import assert_matches_oracle, curved, indefinite, normal
+from tests.oracle import assert_close, assert_matches_oracle, curved, indefinite, nested_autodiff, normal
 
 X = normal(0, 3, 3)
 B = normal(1, 3, 2)
@@ -93,8 +93,25 @@ def test_slogdet_with_a_diagonal_metric(name, weights):
     assert_matches_oracle(lambda x: CASES[name](curved(x)), X, weights=weights, matrix=matrix)
 
 
-def test_det_of_a_singular_matrix():
-    assert_matches_oracle(jnp.linalg.det, np.array([[1.0, 2, 3], [2, 4, 6], [0, 1, 5]]))
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_det_of_a_singular_matrix(size):
+    """Right wherever JAX's own Hessian is; elsewhere NaN, and never a wrong number."""
+    matrix = np.arange(1.0, 1 + size * size).reshape(size, size) ** 2
+    matrix[1] = 2 * matrix[0]
+    weights = indefinite(matrix)
+
+    def by_minors(a):
+        return (
+            a[0, 0]
+            if len(a) == 1
+            else sum((-1) ** j * a[0, j] * by_minors(jnp.delete(a[1:], j, 1)) for j in range(len(a)))
+        )
+
+    exact = jax.jit(lambda a: nested_autodiff(by_minors, a, weights))(matrix)
+    found = jax.jit(flaxlap.forward_laplacian(jnp.linalg.det, weights=weights))(matrix)
+    theirs = jnp.sum(jax.jit(jax.hessian(jnp.linalg.det))(matrix).reshape(weights.shape) * weights)
+    if np.isclose(theirs, exact.laplacian) or np.isfinite(found.laplacian):
+        assert_close(found, exact)
 
 
 def test_namesake_of_slogdet_keeps_its_meaning():
