@@ -6,16 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from flaxlap._sample_program import SampleProgram
 from flaxlap.core import errors
 from flaxlap.core.interpreter import is_differentiable
 
-# Each chunk reads the weights again, so a step's result should be many times their size. Within these
-# bounds it stays in a core's own cache, or at least in the shared one.
-_CPU_STEP_BYTES = 1 << 19, 6 << 20
-_CPU_STEP_PER_WEIGHT = 16
+# Small weights share a core's own cache with a small step. Larger ones are read again for each chunk, so a
+# step's result should be many times their size, while it still stays in the shared cache.
+_CPU_SMALL_WEIGHTS, _CPU_SMALL_STEP = 1 << 17, 1 << 19
+_CPU_STEP_PER_WEIGHT, _CPU_LARGEST_STEP = 16, 6 << 20
 _GPU_MEMORY_SHARE = 1 / 4
 _UNKNOWN_MEMORY = 8 << 30
 # Leaves room for the caller's own use of the results.
@@ -28,7 +27,8 @@ def default(program: SampleProgram) -> int:
     device = jax.config.jax_default_device or jax.local_devices()[0]
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     if device.platform == "cpu":
-        step = int(np.clip(_CPU_STEP_PER_WEIGHT * program.largest_shared, *_CPU_STEP_BYTES))
+        step = min(_CPU_STEP_PER_WEIGHT * program.largest_shared, _CPU_LARGEST_STEP)
+        step = _CPU_SMALL_STEP if program.largest_shared <= _CPU_SMALL_WEIGHTS else step
         return max(1, step // program.largest_step)
     memory = (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
     # Rounded down to a power of two, since like devices may reserve slightly different amounts.

@@ -3,6 +3,14 @@
 
 inline constexpr int64_t kBlockLines = 96;
 
+// The address is only a hint, and may lie past the array.
+template <class T>
+FLAXLAP_INLINE void PrefetchPanel(const T* line, int64_t offset) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(line) + offset * sizeof(T);
+  for (size_t byte = 0; byte < kPanel<T> * sizeof(T); byte += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte), 0, 2);
+}
+
 template <class T>
 class DenseWorker {
  public:
@@ -11,7 +19,8 @@ class DenseWorker {
         row_lines_(call.slots + (call.laplacian ? 1 : 0)),
         block_rows_(std::max<int64_t>(1, kBlockLines / row_lines_)),
         lines_(block_rows_ * row_lines_),
-        side_lines_(block_rows_ * row_lines_) {
+        side_lines_(block_rows_ * row_lines_),
+        out_lines_(block_rows_ * row_lines_) {
     const int64_t depth = call.inputs + call.side_inputs, lines = lines_.size();
     auto [kernel, product, work, zeros] =
         scratch_.Take<T>(Panels<T>::Size(depth, call.outputs), Panels<T>::Size(lines, call.outputs),
@@ -56,25 +65,36 @@ class DenseWorker {
     const int64_t sample = task / call_.rows, row = task % call_.rows, top = place * row_lines_;
     const T *main = call_.jacobian.at(call_.batch, sample),
             *side = call_.side_jacobian.at(call_.batch, sample);
+    const T* out = call_.out_jacobian.at(call_.batch, sample);
     for (int64_t k = 0; k < call_.slots; ++k) {
+      out_lines_[top + k] = out + (k * call_.rows + row) * call_.outputs;
       lines_[top + k] = main + (k * call_.rows + row) * call_.inputs;
       if (side) side_lines_[top + k] = side + (k * call_.rows + row) * call_.side_inputs;
     }
     if (call_.laplacian) {
       lines_[top + call_.slots] = call_.laplacian.at(call_.batch, sample) + row * call_.inputs;
       side_lines_[top + call_.slots] = zeros_;
+      out_lines_[top + call_.slots] = call_.out_laplacian.at(call_.batch, sample) + row * call_.outputs;
     }
   }
 
   void MultiplyLines(int64_t count) {
     const int64_t inputs = call_.inputs, side_inputs = call_.side_inputs;
+    // From a line to its like in the next block: further along the rows, or in a later sample.
+    const int64_t ahead = block_rows_ * inputs * (call_.rows > 1 ? 1 : call_.slots);
     for (int64_t top = 0, height; top < count; top += height) {
       height = count - top < 2 * kBlockLines ? count - top : kBlockLines;
-      const T *const *lines = &lines_[top], *const *side_lines = &side_lines_[top];
+      const T *const *lines = &lines_[top], *const *side_lines = &side_lines_[top],
+                     *const *out_lines = &out_lines_[top];
       for (int64_t column = 0; column < call_.outputs; column += kPanel<T>) {
         const T* panel = kernel_.at(0, column);
         T* product = product_.at(top, column);
         ForTiles<T>(height, call_.outputs - column, [=](int64_t line, auto& tile) FLAXLAP_INLINE_LAMBDA {
+          // Memory works while the tile does: on this block's results, and on the next block's input.
+          for (size_t m = 0; m < std::size(tile.sums); ++m) {
+            PrefetchPanel(out_lines[line + m], column);
+            if (column < inputs) PrefetchPanel(lines[line + m], ahead + column);
+          }
           tile.Add(lines + line, panel, kPanel<T>, 0, inputs);
           if (side_inputs) tile.Add(side_lines + line, panel + inputs * kPanel<T>, kPanel<T>, 0, side_inputs);
           T* corner = product + line * kPanel<T>;
@@ -116,7 +136,7 @@ class DenseWorker {
 
   const DenseCall<T>& call_;
   const int64_t row_lines_, block_rows_;
-  std::vector<const T*> lines_, side_lines_;
+  std::vector<const T*> lines_, side_lines_, out_lines_;
   Scratch scratch_;
   Panels<T> kernel_, product_;
   T *work_, *zeros_;
