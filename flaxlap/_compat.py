@@ -94,8 +94,8 @@ def vary_over(x: Any, axes: frozenset[Any]) -> Any:
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
-    """Computes at once, even while tracing, and on one device: a mesh would involve other processes."""
-    with _core.eval_context(), jax.set_mesh(None):
+    """Computes on concrete values at once, even while tracing."""
+    with _core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         yield
 
 

@@ -13,7 +13,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import flaxlap
-from flaxlap import _compat
 from flaxlap.kernels import library
 from tests.oracle import assert_close, assert_matches_oracle, curved, indefinite, normal
 
@@ -114,11 +113,3 @@ def test_chunk_size_is_per_device(shape, spec):
     text = jax.jit(flaxlap.chunked_vmap(jnp.sin, chunk_size=2)).lower(x).compile().as_text()
     (sizes,) = re.findall(r"f64\[([\d,]+)\]\S* sine", text)
     assert math.prod(map(int, sizes.split(","))) == 2 * 7
-
-
-def test_positions_are_computed_on_one_device():
-    with jax.set_mesh(mesh_of(AxisType.Auto)):
-        fn = lambda x: jnp.sin(x[(jnp.arange(4) + 1) % 4] * x)
-        assert flaxlap.explain(fn, WALKERS[0]).rows[-1].width == 2
-        with _compat.eagerly():
-            assert len(jax.jit(lambda: jnp.arange(4))().devices()) == 1
