@@ -76,6 +76,14 @@ def sub_jaxprs(eqn: Equation) -> list[Jaxpr]:
     return [closed(x) for x in values if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr))]
 
 
+def holds(jaxpr: Jaxpr, *names: str) -> bool:
+    """Whether a primitive of one of these names occurs in `jaxpr`, at any depth."""
+    return any(
+        eqn.primitive.name in names or any(holds(sub, *names) for sub in sub_jaxprs(eqn))
+        for eqn in jaxpr.jaxpr.eqns
+    )
+
+
 def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """Registers rule(axis_data, args, dims, **params), which also runs when nothing is batched."""
     batching.fancy_primitive_batchers[primitive] = rule
@@ -182,15 +190,7 @@ def is_mutable(aval: Any) -> bool:
 
 def without_local_references(jaxpr: Jaxpr) -> Jaxpr:
     """Rewrites the references that `jaxpr` makes for itself into values."""
-
-    def makes_references(inner: Jaxpr) -> bool:
-        return any(
-            eqn.primitive.name in ("new_ref", "empty_ref", "run_state")
-            or any(map(makes_references, sub_jaxprs(eqn)))
-            for eqn in inner.jaxpr.eqns
-        )
-
-    if not makes_references(jaxpr):
+    if not holds(jaxpr, "new_ref", "empty_ref", "run_state"):
         return jaxpr
     hoisted, consts = hoist_constants(jaxpr)
     pure = _discharge.discharge_state(hoisted, should_discharge=False)

@@ -31,13 +31,6 @@ def _by_reverse_mode(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: A
     return jax.linear_transpose(pull, results)((tangents,))[0]
 
 
-def _holds(jaxpr: _compat.Jaxpr, *names: str) -> bool:
-    return any(
-        eqn.primitive.name in names or any(_holds(sub, *names) for sub in _compat.sub_jaxprs(eqn))
-        for eqn in jaxpr.jaxpr.eqns
-    )
-
-
 def _second_order(fn: Differentiable, values: Arrays) -> tuple[TangentMap, Derivative, _compat.Jaxpr]:
     """How to take the first and the second derivative, and both as a jaxpr of values and two tangents.
 
@@ -59,7 +52,7 @@ def _second_order(fn: Differentiable, values: Arrays) -> tuple[TangentMap, Deriv
 
         try:
             program = jax.make_jaxpr(both)(values, values, values)
-            if not _holds(program, "custom_lin"):  # stands for a jvp that does not exist
+            if not _compat.holds(program, "custom_lin"):  # stands for a jvp that does not exist
                 return tangents_of, second, program
         except DERIVATIVE_FAILURES as failure:
             failures.append(failure)
@@ -90,7 +83,7 @@ def _extend_chain(fn: Differentiable, chains: list[Chain], program: _compat.Jaxp
 
     first, second = differentiate(function, jets, chains, curved=True)
     keep = None
-    if _holds(program, "select_n", "cond") or any(chain.keep is not None for chain in chains):
+    if _compat.holds(program, "select_n", "cond") or any(chain.keep is not None for chain in chains):
         # The rule drops the base's derivatives exactly where it drops a NaN.
         with jax.debug_nans(False):
             nan = jnp.full(first.shape, jnp.nan, first.dtype)
