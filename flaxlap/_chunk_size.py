@@ -11,10 +11,9 @@ from flaxlap._sample_program import SampleProgram
 from flaxlap.core import errors
 from flaxlap.core.interpreter import is_differentiable
 
-# Small weights share a core's own cache with a small step. Larger ones are read again for each chunk, so a
-# step's result should be many times their size, while it still stays in the shared cache.
-_CPU_SMALL_WEIGHTS, _CPU_SMALL_STEP = 1 << 17, 1 << 19
-_CPU_STEP_PER_WEIGHT, _CPU_LARGEST_STEP = 16, 6 << 20
+# A step's result should stay in cache, yet be large enough for XLA to share among threads. Weights are read
+# again for each chunk, so it should also be several times their size.
+_CPU_STEP, _CPU_STEP_PER_WEIGHT, _CPU_LARGEST_STEP = 2 << 20, 4, 6 << 20
 _GPU_MEMORY_SHARE = 1 / 4
 _UNKNOWN_MEMORY = 8 << 30
 # Leaves room for the caller's own use of the results.
@@ -28,8 +27,7 @@ def default(program: SampleProgram) -> int:
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     if device.platform == "cpu":
         step = min(_CPU_STEP_PER_WEIGHT * program.largest_shared, _CPU_LARGEST_STEP)
-        step = _CPU_SMALL_STEP if program.largest_shared <= _CPU_SMALL_WEIGHTS else step
-        return max(1, step // program.largest_step)
+        return max(1, max(step, _CPU_STEP) // program.largest_step)
     memory = (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
     # Rounded down to a power of two, since like devices may reserve slightly different amounts.
     return max(1, int(_GPU_MEMORY_SHARE * (1 << (memory.bit_length() - 1))) // program.peak)

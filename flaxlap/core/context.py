@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 
 from flaxlap import _compat
 from flaxlap.core import errors
+from flaxlap.core.liveness import Liveness
 from flaxlap.core.metric import Metric
 
 
@@ -66,6 +67,7 @@ class Context:
     metric: Metric
     kernels: str
     constants: Constants = dataclasses.field(default_factory=Constants)
+    liveness: Liveness = dataclasses.field(default_factory=Liveness)
     owner: object = dataclasses.field(default_factory=object)  # tells nested transforms apart
     overwritten: dict[int, Any] = dataclasses.field(default_factory=dict)  # references, by id
     warned: list[str] = dataclasses.field(default_factory=list)

@@ -13,6 +13,10 @@ from flaxlap import _compat
 from flaxlap.core import bottleneck, errors, registry
 from flaxlap.core.context import Context
 from flaxlap.core.jet import JetArray, is_jet, value_of
+from flaxlap.core.layout import settled
+
+# Deriving a jet recurses through the recipes that it waits for, and Python's stack is limited.
+_MAX_DEPTH = 32
 
 
 def is_differentiable(aval: Any) -> bool:
@@ -57,6 +61,12 @@ def _apply_rules(call: registry.Call) -> list[Any]:
         results = list(out) if call.primitive.multiple_results else [out]
         if observer:
             observer.saw(call, rule.__name__, results)
+    for x in filter(is_jet, results):
+        if x.is_pending and x.call is None:
+            x.call = call
+        if x.depth > _MAX_DEPTH:
+            settled(x.pending_inputs())
+            x.depth = 1
     return [
         x.value if is_jet(x) and not x.is_pending and not x.jacobian.terms and x.laplacian is None else x
         for x in results
@@ -80,32 +90,42 @@ def _literal(literal: Any) -> Any:
     return literal.val if hasattr(literal.val, "shape") else np.asarray(literal.val, literal.aval.dtype)
 
 
+def _last_uses(jaxpr: Any, counts: Callable[[_compat.Equation], bool]) -> dict[Any, int]:
+    """For each variable, the last equation that `counts` and reads it. Outputs are read after all."""
+    uses = [(var, i) for i, eqn in enumerate(jaxpr.eqns) if counts(eqn) for var in eqn.invars]
+    uses += [(var, len(jaxpr.eqns)) for var in jaxpr.outvars]
+    return {var: i for var, i in uses if not isinstance(var, Literal)}
+
+
 def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool] | None = None) -> list[Any]:
     """The outputs of `jaxpr`: jets for the wanted ones that vary, and arrays or jets for the rest."""
     closed = _compat.closed(jaxpr)
     body = closed.jaxpr
     needed = wanted_variables(body, [True] * len(body.outvars) if wanted is None else wanted)
     env = dict(zip([*body.constvars, *body.invars], [*closed.consts, *args], strict=True))
-    last_use = {
-        var: i for i, eqn in enumerate(body.eqns) for var in eqn.invars if not isinstance(var, Literal)
-    }
-    last_use |= {var: len(body.eqns) for var in body.outvars if not isinstance(var, Literal)}
+    last_use = _last_uses(body, lambda eqn: True)
+    last_read = _last_uses(body, lambda eqn: not needed.isdisjoint(eqn.outvars))
     live = {var for var, x in env.items() if is_jet(x)}
-    restarts = []
+    restarts, position = [], 0
 
     def read(var: Any) -> Any:
         return _literal(var) if isinstance(var, Literal) else env[var]
 
-    for position, eqn in enumerate(body.eqns):
-        with _compat.equation_context(eqn):
-            results = _evaluate(eqn, [*map(read, eqn.invars)], [v in needed for v in eqn.outvars], context)
-            env.update(zip(eqn.outvars, results, strict=True))
-            live = {v for v in (*live, *eqn.outvars) if is_jet(env[v]) and last_use.get(v, -1) > position}
-            if len(live) == 1 and (var := next(iter(live))) in eqn.outvars:
-                restart = bottleneck.find(env[var], body.eqns[position + 1 :], context)
-                if restart:
-                    restarts.append(restart)
-                    env[var], context = restart.seed, restart.context
+    def to_be_read(now_too: bool) -> list[JetArray]:
+        return [env[var] for var in live if last_read.get(var, -1) > position - now_too]
+
+    with context.liveness.entering(to_be_read):
+        for position, eqn in enumerate(body.eqns):
+            with _compat.equation_context(eqn):
+                wants = [var in needed for var in eqn.outvars]
+                results = _evaluate(eqn, [*map(read, eqn.invars)], wants, context)
+                env.update(zip(eqn.outvars, results, strict=True))
+                live = {v for v in (*live, *eqn.outvars) if is_jet(env[v]) and last_use.get(v, -1) > position}
+                if len(live) == 1 and (var := next(iter(live))) in eqn.outvars:
+                    restart = bottleneck.find(env[var], body.eqns[position + 1 :], context)
+                    if restart:
+                        restarts.append(restart)
+                        env[var], context = restart.seed, restart.context
     outputs = [*map(read, body.outvars)]
     for restart in reversed(restarts):
         outputs = [restart.finish(x) if isinstance(x, JetArray) else x for x in outputs]

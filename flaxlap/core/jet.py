@@ -1,7 +1,8 @@
 """An array that depends on the inputs, with its Jacobian and its Laplacian."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -20,7 +21,19 @@ Derivatives = tuple[Jacobian, MaybeArray]
 class Recipe(Protocol):
     """Derivatives that are not computed until asked for, so that a later rule can fuse with them."""
 
+    @property
+    def inputs(self) -> Sequence[Any]:
+        """The jets whose derivatives `derive` reads; arrays may be among them."""
+
     def derive(self) -> Derivatives: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Deferred:
+    """A recipe that nothing fuses with. It keeps its inputs pending, for a rule that reads past it."""
+
+    inputs: Sequence[Any]
+    derive: Callable[[], Derivatives]
 
 
 class JetArray:
@@ -30,6 +43,9 @@ class JetArray:
         self._derivatives = self._shaped(derivatives) if isinstance(derivatives, tuple) else None
         self.origin = _compat.remember_context()
         self._square: tuple[MaybeArray] | None = None
+        self.call: Any = None  # the registry.Call that made it, while it is pending
+        # How many recipes wait for each other, down from this one.
+        self.depth: int = max((x.depth for x in self.pending_inputs()), default=0) + self.is_pending
 
     @property
     def shape(self) -> Shape:
@@ -57,7 +73,12 @@ class JetArray:
             assert self.recipe is not None
             with self.origin():
                 self._derivatives = self._shaped(self.recipe.derive())
+            self.call, self.depth = None, 0
         return self._derivatives
+
+    def pending_inputs(self) -> list["JetArray"]:
+        inputs = self.recipe.inputs if self.recipe and self.is_pending else ()
+        return [x for x in inputs if is_jet(x) and x.is_pending]
 
     @property
     def jacobian(self) -> Jacobian:

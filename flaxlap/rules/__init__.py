@@ -4,6 +4,6 @@ import importlib
 
 for _family in (
     *("generic", "pointwise", "shapes", "reductions", "indexing", "products", "windows"),
-    *("control_flow", "custom_derivatives", "linalg", "pass_through"),
+    *("control_flow", "custom_derivatives", "linalg", "softmax", "spelled_attention", "pass_through"),
 ):
     importlib.import_module(f"{__name__}.{_family}")

@@ -32,6 +32,10 @@ class Chain:
     keep: MaybeArray = None  # false where a select dropped the base, NaNs and all; None is true
 
     @property
+    def inputs(self) -> Sequence[Any]:
+        return [self.base]
+
+    @property
     def mixes_last_axis(self) -> bool:
         return self.first is None and getattr(self.base.recipe, "mixes_last_axis", False)
 
@@ -82,7 +86,7 @@ class Chain:
 
     def derive(self) -> Derivatives:
         fuse = getattr(self.base.recipe, "derive_through", None)
-        if fuse and self.base.is_pending and self.first is not None:
+        if fuse and self.first is not None and self.context.liveness.is_only_reader(self, self.base):
             with self.base.origin():
                 if fused := fuse(self):
                     return fused

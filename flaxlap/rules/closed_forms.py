@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 
 from flaxlap.core import support
+from flaxlap.core.context import Context
 from flaxlap.core.jacobian import Jacobian
-from flaxlap.core.jet import JetArray, derivatives_of, is_jet
+from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, derivatives_of, is_jet, value_of
 from flaxlap.core.registry import Call
 from flaxlap.core.support import Index, Shape
 from flaxlap.core.term import Term
@@ -102,31 +103,54 @@ def _slots_and_laplacian(x: Any, index: Index, shape: Shape) -> tuple[jax.Array,
     return data, jnp.zeros(shape, x.dtype) if laplacian is None else jnp.broadcast_to(laplacian, shape)
 
 
+def _attention_index(query: Any, key: Any, value: Any, bias: Any) -> Index | None:
+    """The kernel's slots; None if each query depends on far fewer inputs than all of them do."""
+    rank = query.ndim - 3
+    query_axes = [(query, rank), (key, None), (value, None), (bias, rank + 1)]
+    live = [(x.jacobian, axis) for x, axis in query_axes if is_jet(x) and x.jacobian.terms]
+    if not live:
+        return None
+    last = set(range(rank, rank + 3))
+    index = support.union([jacobian.cover(last) for jacobian, _ in live])
+    needed = sum(len(jacobian.cover(last - {axis})) for jacobian, axis in live)
+    return index if len(index) <= 2 * needed else None
+
+
+def attention_derivatives(
+    context: Context, probabilities: jax.Array, query: Any, key: Any, value: Any, bias: Any, mask: MaybeArray
+) -> Derivatives | None:
+    """Of probabilities @ value, for operands as `attention_p` has them; None if the kernel does not suit."""
+    index = _attention_index(query, key, value, bias)
+    weights = None if index is None else operands.diagonal_weights(context.metric, index, query.dtype)
+    if index is None or weights is None or (weights and not support.is_uniform(index)):
+        return None
+    batch = probabilities.shape[:-3]
+
+    def as_scores(x: Any) -> Shape:
+        return (*batch, x.shape[-3], *probabilities.shape[-2:])
+
+    arrays = {"probabilities": probabilities}
+    for name, x in {"query": query, "key": key, "value": value}.items():
+        shape = batch + x.shape[-3:]
+        arrays[name] = jnp.broadcast_to(value_of(x), shape)
+        arrays[f"{name}_jacobian"], arrays[f"{name}_laplacian"] = _slots_and_laplacian(x, index, shape)
+    if is_jet(bias):
+        arrays["bias_jacobian"], arrays["bias_laplacian"] = _slots_and_laplacian(bias, index, as_scores(bias))
+    if mask is not None:
+        arrays["mask"] = jnp.broadcast_to(mask, as_scores(mask))
+
+    kernel = functools.partial(attention_op, context.kernels, **weights)
+    slotted = {name for name in arrays if "jacobian" in name}
+    jacobian, laplacian = _over_batch(kernel, len(batch), slotted, arrays)
+    return Jacobian.of(laplacian.shape, [Term(jacobian, index)]), laplacian
+
+
 @attention_p.closed_form
 def attention(call: Call) -> Any:
-    rank = call.args[0].ndim - 3
-    covers = [jet.jacobian.cover(range(rank, rank + 3)) for jet in call.jets if jet.jacobian.terms]
-    if not covers or not all(x.size for x in call.values):
+    if not all(x.size for x in call.values):
         return NotImplemented
-    index, dtype = support.union(covers), call.args[0].dtype
-    weights = operands.diagonal_weights(call.context.metric, index, dtype)
-    if weights is None or (weights and not support.is_uniform(index)):
-        return NotImplemented
-
     query, key, value, bias, mask = _batched(*call.values)
     probabilities = _probabilities(query, key, bias, mask)
-    arrays = {"probabilities": probabilities, "query": query, "key": key, "value": value}
-    for name, x in zip(("query", "key", "value"), call.args):
-        arrays[f"{name}_jacobian"], arrays[f"{name}_laplacian"] = _slots_and_laplacian(
-            x, index, arrays[name].shape
-        )
-    if is_jet(call.args[3]):
-        shape = bias.shape[:-2] + probabilities.shape[-2:]
-        arrays["bias_jacobian"], arrays["bias_laplacian"] = _slots_and_laplacian(call.args[3], index, shape)
-    if mask.size > math.prod(mask.shape[:-3]) or not np.all(call.context.constants.value(call.args[4])):
-        arrays["mask"] = jnp.broadcast_to(mask, mask.shape[:-2] + probabilities.shape[-2:])
-
-    kernel = functools.partial(attention_op, call.context.kernels, **weights)
-    jacobian, laplacian = _over_batch(kernel, rank, {name for name in arrays if "jacobian" in name}, arrays)
-    out = _mix(probabilities, value)
-    return JetArray(out, (Jacobian.of(out.shape, [Term(jacobian, index)]), laplacian))
+    hides = math.prod(mask.shape[-3:]) > 1 or not np.all(call.context.constants.value(call.args[4]))
+    derivatives = attention_derivatives(call.context, probabilities, *call.args[:4], mask if hides else None)
+    return NotImplemented if derivatives is None else JetArray(_mix(probabilities, value), derivatives)

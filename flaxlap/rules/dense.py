@@ -21,7 +21,7 @@ from flaxlap.kernels.dense import product as product_op
 from flaxlap.rules import operands
 from flaxlap.rules.chain import Chain
 from flaxlap.rules.contraction import Contraction, is_full
-from flaxlap.rules.shapes import Joined, Repeated
+from flaxlap.rules.shapes import Joined, Repeated, rearranged
 
 # Writing a product to memory and reading it back costs about this many multiply-adds per element.
 _COST_OF_A_PASS = 64
@@ -77,6 +77,10 @@ class Product:
     mixes_last_axis = True
 
     @property
+    def inputs(self) -> Sequence[Any]:
+        return [self.x]
+
+    @property
     def shape(self) -> Shape:
         return (*self.x.shape[:-1], self.kernel.shape[1])
 
@@ -117,7 +121,15 @@ class Product:
         """The derivatives of `chain`, whose base is this product; None if fusing would not pay."""
         return self._fuse(chain) if chain.has_shape_of_base else None
 
-    def _fuse(self, chain: Chain | None) -> Derivatives | None:
+    def derive_with_residual(self, chain: Chain, residual: Jacobian, scale: MaybeArray) -> Derivatives | None:
+        """The same, with `residual` times `scale` added to the Jacobian."""
+        if len(residual.terms) != 1 or residual.terms[0].data.shape[1:] != self.shape:
+            return None
+        return self._fuse(None if chain.first is None else chain, residual.terms[0], scale)
+
+    def _fuse(
+        self, chain: Chain | None, residual: Term | None = None, scale: MaybeArray = None
+    ) -> Derivatives | None:
         blocks = self._blocks()
         terms = {block: block.jet.jacobian.terms for block in blocks}
         heavy = {
@@ -131,6 +143,8 @@ class Product:
         index = support.union([support.union_along(t.index, last) for block in blocks for t in terms[block]])
         heavy = {block: full for block, full in heavy.items() if _is_worth_padding(block, full, index)}
         if not heavy or (chain is None and any(heavy.get(b) != [*terms[b]] for b in blocks)):
+            return None
+        if residual and not support.same(residual.index, index):
             return None
         activation = {} if chain is None else chain.operands(index)
         if activation is None:
@@ -152,6 +166,8 @@ class Product:
             laplacian_offset=operands.as_rows(
                 add(*(b.laplacian() for b in blocks if b is not main)), self.shape
             ),
+            residual=residual and operands.slots_by_rows(residual.data, self.shape),
+            residual_scale=scale,
             **activation,
         )
         term = Term(jacobian.reshape(len(index), *self.shape), index)
@@ -204,20 +220,14 @@ class MatrixForm:
         return rows, features, columns
 
     @property
-    def is_plain(self) -> bool:
-        rows, features, columns = self._groups
-        in_order = self.own == rows + features and list(self.product.out) == rows + columns
-        return in_order and len(features) == len(columns) == 1
+    def gives_plain_rows(self) -> bool:
+        rows, _, columns = self._groups
+        return list(self.product.out) == rows + columns and len(columns) == 1
 
     def _kernel(self) -> jax.Array:
         _, features, columns = self._groups
         ordered = lax.transpose(self.constant, [*map(self.other.index, features + columns)])
         return ordered.reshape(math.prod(self.product.shape(features)), -1)
-
-    def _flattened(self, x: Any) -> Any:
-        rows, features, _ = self._groups
-        shape = (*self.product.shape(rows), math.prod(self.product.shape(features)))
-        return x.transpose([*map(self.own.index, rows + features)]).reshape(shape)
 
     def _unflattened(self, y: Any) -> Any:
         rows, _, columns = self._groups
@@ -226,18 +236,13 @@ class MatrixForm:
         )
 
     def as_product(self) -> Product:
-        x = self.x
-        if not self.is_plain:
-            x = JetArray(
-                self._flattened(x.value), (self._flattened(x.jacobian), linear(self._flattened, x.laplacian))
-            )
+        rows, features, _ = self._groups
+        shape = (*self.product.shape(rows), math.prod(self.product.shape(features)))
+        x = rearranged(self.x, [*map(self.own.index, rows + features)], shape)
         return Product(x, self._kernel(), self.product.precision, self.context)
 
     def value(self) -> jax.Array:
-        if self.is_plain:
-            return self.as_product().value()
-        product = _times(self._flattened(self.x.value), self._kernel(), self.product.precision, self.context)
-        return self._unflattened(product)
+        return self._unflattened(self.as_product().value())
 
     def derive(self) -> Derivatives:
         jacobian, laplacian = self.as_product().derive()

@@ -14,18 +14,19 @@ from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, is_jet, 
 from flaxlap.core.registry import Call, rule_for
 from flaxlap.rules import families
 from flaxlap.rules.chain import Chain, chain_of, compose, differentiate, extend, filled, shared_chains
+from flaxlap.rules.sums import Sum
 
 
 def _combine(
-    call: Call, value: jax.Array, slopes: Sequence[MaybeArray], bends: dict[tuple[int, int], jax.Array]
+    call: Call, value: jax.Array, slopes: Sequence[jax.Array], bends: dict[tuple[int, int], jax.Array]
 ) -> JetArray:
-    """J = sum_i d_i J_i and L = sum_i d_i L_i + sum_ij d_ij <J_i, W J_j>; a slope of None is 1."""
+    """J = sum_i d_i J_i and L = sum_i d_i L_i + sum_ij d_ij <J_i, W J_j>."""
     jets, metric = call.jets, call.context.metric
     laplacian = add(*(times(bend, jets[i].inner(jets[j], metric)) for (i, j), bend in bends.items()))
     jacobian = Jacobian(value.shape)
     for jet, slope in zip(jets, slopes):
-        jacobian += jet.jacobian if slope is None else jet.jacobian.scale(slope)
-        laplacian = add(laplacian, jet.laplacian if slope is None else times(slope, jet.laplacian))
+        jacobian += jet.jacobian.scale(slope)
+        laplacian = add(laplacian, times(slope, jet.laplacian))
     return JetArray(value, (jacobian, laplacian))
 
 
@@ -72,7 +73,9 @@ def addition(call: Call) -> Any:
             return JetArray(value, x)
         case [x, y]:
             return extend([x, y], value, x.slope() + sign * y.slope(), add(x.second, times(sign, y.second)))
-    return _combine(call, value, [None, sign if subtracts else None], {})
+    return JetArray(
+        value, Sum((a, compose(b, call.context, -b.value, sign, None) if subtracts else b), call.context)
+    )
 
 
 @rule_for("mul")

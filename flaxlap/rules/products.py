@@ -1,7 +1,6 @@
 """dot_general, with one side varying or both."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -25,6 +24,16 @@ class Contracted:
     product: Contraction
     operands: Sequence[Any]
     context: Context
+
+    @staticmethod
+    def of(call: Call) -> "Contracted":
+        p, shapes, dtype = call.params, [x.shape for x in call.values], call.equation.outvars[0].aval.dtype
+        product = Contraction.of(p["dimension_numbers"], shapes, dtype, p["precision"], call.context.kernels)
+        return Contracted(product, [x if is_jet(x) else jnp.asarray(x) for x in call.args], call.context)
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return self.operands
 
     def transposed(self, permutation: Sequence[int]) -> "Contracted":
         return dataclasses.replace(self, product=self.product.transposed(permutation))
@@ -81,6 +90,10 @@ class Trilinear:
                 return fused
         return None
 
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return [x for x, _ in self.factors]
+
     def transposed(self, permutation: Sequence[int]) -> "Trilinear":
         return dataclasses.replace(self, whole=self.whole.transposed(permutation))
 
@@ -115,17 +128,13 @@ class Trilinear:
 
 @rule_for("dot_general")
 def product_rule(call: Call) -> Any:
-    p, shapes = call.params, [x.shape for x in call.values]
-    if 0 in itertools.chain(*shapes):
+    if not all(x.size for x in call.values):
         return call.primal()
-    operands = [x if is_jet(x) else jnp.asarray(x) for x in call.args]
-    dtype = call.equation.outvars[0].aval.dtype
-    product = Contraction.of(p["dimension_numbers"], shapes, dtype, p["precision"], call.context.kernels)
-    waiting = Contracted(product, operands, call.context)
+    waiting, has_own_sharding = Contracted.of(call), call.params["out_sharding"] is not None
     if trilinear := Trilinear.of(waiting):
-        return JetArray(trilinear.value() if p["out_sharding"] is None else call.primal(), trilinear)
-    form = dense.MatrixForm.of(product, operands, call.context)
+        return JetArray(call.primal() if has_own_sharding else trilinear.value(), trilinear)
+    form = dense.MatrixForm.of(waiting.product, waiting.operands, call.context)
     if form is None:
         return JetArray(call.primal(), waiting)
-    value = form.value() if p["out_sharding"] is None else call.primal()
-    return JetArray(value, form.as_product() if form.is_plain else waiting)
+    value = call.primal() if has_own_sharding else form.value()
+    return JetArray(value, form.as_product() if form.gives_plain_rows else waiting)

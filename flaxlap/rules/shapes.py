@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,23 +12,45 @@ import numpy as np
 from jax import lax
 
 from flaxlap.core.jacobian import Jacobian, concatenate
-from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, derivatives_of, is_jet, linear
+from flaxlap.core.jet import Deferred, Derivatives, JetArray, MaybeArray, derivatives_of, is_jet, linear
 from flaxlap.core.metric import Metric
 from flaxlap.core.registry import Call, rule_for
 from flaxlap.core.support import DEAD, Shape
 from flaxlap.core.term import expand, tidy
 
 
-def _rearranged(call: Call, value: jax.Array, jacobian: Jacobian) -> JetArray:
+def rearranged(x: Any, order: Sequence[int], shape: Shape) -> Any:
+    """A jet or an array, transposed to `order` and then reshaped."""
+
+    def move(array: Any) -> Any:
+        return array.transpose(order).reshape(shape)
+
+    if list(order) == sorted(order) and shape == x.shape:
+        return x
+    if not is_jet(x):
+        return move(x)
+    return JetArray(move(x.value), Deferred([x], lambda: (move(x.jacobian), linear(move, x.laplacian))))
+
+
+def _moved(call: Call, value: jax.Array, jacobian: Jacobian) -> JetArray:
     return JetArray(value, (jacobian, linear(call.of_jets, call.args[0].laplacian)))
+
+
+def deferred_linear(call: Call, of_jacobian: Callable[[Jacobian], Jacobian]) -> JetArray:
+    """The result of a linear primitive with one operand."""
+    (x,) = call.args
+    return JetArray(
+        call.primal(), Deferred([x], lambda: (of_jacobian(x.jacobian), linear(call.bind, x.laplacian)))
+    )
 
 
 @rule_for("reshape", "squeeze")
 def reshape(call: Call) -> Any:
-    value, jacobian = call.primal(), call.args[0].jacobian
-    if call.primitive.name == "reshape" and call.params["dimensions"] is not None:
-        jacobian = jacobian.transpose(call.params["dimensions"])
-    return _rearranged(call, value, jacobian.reshape(value.shape))
+    order = call.params["dimensions"] if call.primitive.name == "reshape" else None
+    shape = call.equation.outvars[0].aval.shape
+    return deferred_linear(
+        call, lambda jacobian: (jacobian.transpose(order) if order else jacobian).reshape(shape)
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +58,10 @@ class Repeated:
     """A broadcast of `base`, which has the same rank. A matrix product takes `base` instead."""
 
     base: JetArray
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return [self.base]
 
     def derive(self) -> Derivatives:
         return self.base.derivatives
@@ -46,6 +72,10 @@ class Reshaped:
     base: JetArray
     shape: Shape
     metric: Metric
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return [self.base]
 
     def derive(self) -> Derivatives:
         return self.base.jacobian.reshape(self.shape), linear(self._reshape, self.base.laplacian)
@@ -71,7 +101,7 @@ def broadcast(call: Call) -> Any:
     value, x, axes = call.primal(), call.args[0], list(call.params["broadcast_dimensions"])
     if axes != sorted(axes):
         jacobian = x.jacobian.transpose(np.argsort(axes).tolist())
-        return _rearranged(call, value, jacobian.place_axes(value.shape, sorted(axes)))
+        return _moved(call, value, jacobian.place_axes(value.shape, sorted(axes)))
     return _repeated(call, value, tuple(dict(zip(axes, x.shape)).get(axis, 1) for axis in range(value.ndim)))
 
 
@@ -80,7 +110,7 @@ def transpose(call: Call) -> Any:
     x = call.args[0]
     if x.is_pending and hasattr(x.recipe, "transposed"):
         return JetArray(call.primal(), x.recipe.transposed(call.params["permutation"]))
-    return _rearranged(call, call.primal(), call.args[0].jacobian.transpose(call.params["permutation"]))
+    return deferred_linear(call, lambda jacobian: jacobian.transpose(call.params["permutation"]))
 
 
 @rule_for("rev")
@@ -89,7 +119,7 @@ def reverse(call: Call) -> Any:
     for axis in call.params["dimensions"]:
         backwards = (slice(None),) * (axis + 1) + (slice(None, None, -1),)
         jacobian = jacobian.select(axis, jacobian.shape[axis], lambda array, at=backwards: array[at])
-    return _rearranged(call, call.primal(), jacobian)
+    return _moved(call, call.primal(), jacobian)
 
 
 @rule_for("tile")
@@ -99,7 +129,7 @@ def tile(call: Call) -> Any:
         return _repeated(call, value, x.shape)
     interleaved = tuple(itertools.chain(*zip(call.params["reps"], x.shape)))
     jacobian = x.jacobian.place_axes(interleaved, range(1, 2 * x.ndim, 2))
-    return _rearranged(call, value, jacobian.reshape(value.shape))
+    return _moved(call, value, jacobian.reshape(value.shape))
 
 
 @rule_for("slice")
@@ -107,7 +137,7 @@ def static_slice(call: Call) -> Any:
     jacobian, p = call.args[0].jacobian, call.params
     for axis, bounds in enumerate(zip(p["start_indices"], p["limit_indices"])):
         jacobian = jacobian.slice(axis, *bounds, p["strides"][axis] if p["strides"] else 1)
-    return _rearranged(call, call.primal(), jacobian)
+    return _moved(call, call.primal(), jacobian)
 
 
 @rule_for("split", "unstack")
@@ -128,6 +158,10 @@ class Joined:
     parts: Sequence[Any]
     axis: int
     dtype: Any
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return self.parts
 
     def derive(self) -> Derivatives:
         jacobians, laplacians = zip(*map(derivatives_of, self.parts))

@@ -1,5 +1,9 @@
 // The XLA handlers: each checks its buffers, picks an instruction set, and shares the work with XLA's
 // threads.
+#ifdef __linux__
+#include <sched.h>
+#endif
+
 #include <memory>
 #include <new>
 
@@ -67,6 +71,15 @@ Work WorkOf(const SlogdetCall<T>& c) {
 constexpr double kCostPerThread = 1 << 20;
 constexpr int64_t kRangesPerThread = 8;
 
+// A core takes the same rows in each call, so it finds in its own cache what the last kernel wrote.
+int64_t OwnShare() {
+#ifdef __linux__
+  return std::max(0, sched_getcpu());
+#else
+  return 0;
+#endif
+}
+
 // The call whose kernel does the work.
 template <class Call>
 struct Served {
@@ -82,13 +95,14 @@ template <class Call>
 struct Job {
   Call call;
   Kernel<typename Served<Call>::Type> kernel;
-  int64_t count, step;
-  std::atomic<int64_t> next{0}, done{0};
+  int64_t count;
+  Shares shares;
+  std::atomic<int64_t> done{0};
   std::atomic<bool> out_of_memory{false};
   ffi::Promise promise;
 
   void Help() {
-    Tasks tasks(next, count, step);
+    Tasks tasks(shares, OwnShare());
     if (!tasks.claimed()) return;
     try {
       kernel(call, tasks);
@@ -123,7 +137,8 @@ ffi::Future Launch(const char* op, ffi::ThreadPool pool, ffi::RemainingArgs args
   job->count = job->call.batch.count() * work.tasks;
   const double worthwhile = std::min<double>(job->count * work.cost / kCostPerThread, job->count);
   const int64_t threads = std::max<int64_t>(1, std::min<double>(worthwhile, pool.num_threads()));
-  job->step = threads == 1 ? job->count : std::max<int64_t>(1, job->count / (threads * kRangesPerThread));
+  const int64_t ranges = threads == 1 ? 1 : threads * kRangesPerThread;
+  job->shares = Shares(job->count, threads, (job->count + ranges - 1) / ranges);
   for (int64_t i = 1; i < threads; ++i) pool.Schedule([job] { job->Help(); });
   job->Help();
   return future;

@@ -5,6 +5,14 @@ inline constexpr int kTileRows = 6;
 template <class T>
 inline constexpr int kPanel = kTileVectors * kLanes<T>;  // the columns of a full tile
 
+// The address is only a hint, and may lie past the array.
+template <class T>
+FLAXLAP_INLINE void PrefetchPanel(const T* line, int64_t offset) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(line) + offset * sizeof(T);
+  for (size_t byte = 0; byte < kPanel<T> * sizeof(T); byte += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte), 0, 2);
+}
+
 template <class T, int kRows, int kVectors>
 struct Tile {
   Vector<T> sums[kRows][kVectors] = {};
@@ -31,6 +39,16 @@ struct Tile {
     FLAXLAP_UNROLL for (int m = 0; m < kRows; ++m) {
       FLAXLAP_UNROLL for (int n = 0; n < kVectors; ++n) body(m, n * kLanes<T>, sums[m][n]);
     }
+  }
+
+  // to[row][column:column + columns] = sums. Only the last vector of a row can be partial.
+  FLAXLAP_INLINE void Write(T* const* to, int64_t column, int64_t columns) {
+    constexpr int kLast = (kVectors - 1) * kLanes<T>;
+    const Part last{static_cast<int>(std::min<int64_t>(columns - kLast, kLanes<T>))};
+    Each([=](int m, int n, Vector<T> sum) FLAXLAP_INLINE_LAMBDA {
+      T* place = to[m] + column + n;
+      n == kLast && last.lanes < kLanes<T> ? Store(place, sum, last) : Store(place, sum);
+    });
   }
 };
 
@@ -92,31 +110,3 @@ void Multiply(const Factors<T> (&products)[kCount], T* c, int64_t rows, int64_t 
     });
   }
 }
-
-// A matrix in scratch memory, stored panel by panel, so that a tile reads and writes it contiguously.
-template <class T>
-struct Panels {
-  T* data;
-  int64_t rows;
-
-  static int64_t Size(int64_t rows, int64_t columns) {
-    return (columns + kPanel<T> - 1) / kPanel<T> * kPanel<T> * rows;
-  }
-
-  FLAXLAP_INLINE T* at(int64_t row, int64_t column) const {
-    const uint64_t unsigned_column = column;
-    return data + (unsigned_column / kPanel<T> * rows + row) * kPanel<T> + unsigned_column % kPanel<T>;
-  }
-
-  void SetRow(int64_t row, const T* from, int64_t columns) const {
-    const Panels self = *this;
-    ForVectors<T>(columns, [&](int64_t i, auto part) { Store(self.at(row, i), Load(from + i, part)); });
-  }
-
-  void AddToRow(int64_t row, const T* from, int64_t columns) const {
-    const Panels self = *this;
-    ForVectors<T>(columns, [&](int64_t i, auto part) {
-      Store(self.at(row, i), Load(self.at(row, i)) + Load(from + i, part));
-    });
-  }
-};

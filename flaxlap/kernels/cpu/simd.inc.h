@@ -38,6 +38,19 @@ FLAXLAP_INLINE void Store(T* to, Vector<T> v, Part part) {
   StorePart(to, v, part.lanes);
 }
 
+// Booleans as ones and zeros.
+template <class T>
+FLAXLAP_INLINE Vector<T> LoadFlags(const bool* from, Part part) {
+  T flags[kLanes<T>] = {};
+  for (int i = 0; i < part.lanes; ++i) flags[i] = reinterpret_cast<const uint8_t*>(from)[i];
+  return Load(flags);
+}
+
+template <class T>
+FLAXLAP_INLINE Vector<T> LoadFlags(const bool* from, Whole) {
+  return LoadFlags<T>(from, Part{kLanes<T>});
+}
+
 // Calls body(start, Whole or Part) over a row.
 template <class T, class Body>
 FLAXLAP_INLINE void ForVectors(int64_t size, Body body) {

@@ -31,12 +31,40 @@ struct Range {
   int64_t start = 0, stop = 0;
 };
 
-// One thread's view of a call's tasks. It holds its first range already.
+// A call's tasks, cut into one share for each thread.
+class Shares {
+ public:
+  Shares() = default;
+  Shares(int64_t tasks, int64_t shares, int64_t step) : shares_(shares), step_(step) {
+    for (int64_t i = 0; i < shares; ++i) {
+      shares_[i].next = tasks * i / shares;
+      shares_[i].stop = tasks * (i + 1) / shares;
+    }
+  }
+
+  int64_t size() const { return shares_.size(); }
+
+  // Empty once the share is used up.
+  Range Claim(int64_t number) {
+    Share& share = shares_[number];
+    const int64_t start = std::min(share.next.fetch_add(step_, std::memory_order_relaxed), share.stop);
+    return {start, std::min(start + step_, share.stop)};
+  }
+
+ private:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t stop;
+  };
+  std::vector<Share> shares_;
+  int64_t step_ = 0;
+};
+
+// One thread's view of a call's tasks: its own share, then what is left of the others. It holds its first
+// range already.
 class Tasks {
  public:
-  Tasks(std::atomic<int64_t>& next, int64_t count, int64_t step) : next_(next), count_(count), step_(step) {
-    Claim();
-  }
+  Tasks(Shares& shares, int64_t own) : shares_(shares), own_(own) { Claim(); }
 
   bool Next(Range& range) {
     if (started_) Claim();
@@ -49,17 +77,25 @@ class Tasks {
 
  private:
   void Claim() {
-    const int64_t start = std::min(next_.fetch_add(step_, std::memory_order_relaxed), count_);
-    held_ = {start, std::min(start + step_, count_)};
+    for (held_ = {}; used_up_ < shares_.size(); ++used_up_) {
+      held_ = shares_.Claim((own_ + used_up_) % shares_.size());
+      if (held_.start < held_.stop) break;
+    }
     claimed_ += held_.stop - held_.start;
   }
 
-  std::atomic<int64_t>& next_;
-  const int64_t count_, step_;
+  Shares& shares_;
+  const int64_t own_;
   Range held_;
-  int64_t claimed_ = 0;
+  int64_t used_up_ = 0, claimed_ = 0;
   bool started_ = false;
 };
+
+// Where a row of `size` elements starts; null for an absent operand.
+template <class T>
+FLAXLAP_INLINE T* RowOf(const Batched<T>& array, const Batch& batch, int64_t sample, int64_t row, int64_t size) {
+  return array ? array.at(batch, sample) + (array.shared ? 0 : row * size) : nullptr;
+}
 
 // Aligned memory that a thread keeps between calls. One thread has one Scratch at a time.
 class Scratch {

@@ -23,6 +23,8 @@ def _compose(
     side_kernel: jax.Array | None = None,  # [E, O]
     jacobian_offset: jax.Array | None = None,  # [K, R or 1, O], added to the product
     laplacian_offset: jax.Array | None = None,  # [R, O], added to the product
+    residual: jax.Array | None = None,  # [K, R, O], added to the resulting Jacobian
+    residual_scale: jax.Array | None = None,  # [], multiplies it
     **activation: Any,  # the other operands of the elementwise op; none for a bare product
 ) -> tuple[jax.Array, ...]:
     out = _product(jacobian, kernel)
@@ -32,9 +34,11 @@ def _compose(
     if laplacian is not None:
         total = _product(laplacian, kernel) if total is None else total + _product(laplacian, kernel)
     if activation:
-        return activate(jacobian=out, laplacian=total, offset=jacobian_offset, **activation)
-    if jacobian_offset is not None:
+        out, total = activate(jacobian=out, laplacian=total, offset=jacobian_offset, **activation)
+    elif jacobian_offset is not None:
         out += jacobian_offset
+    if residual is not None:
+        out += residual if residual_scale is None else residual_scale * residual
     return out, jnp.zeros_like(out[0]) if total is None else total
 
 
@@ -47,6 +51,7 @@ dense = Op(
     (
         *("jacobian", "kernel", "laplacian", "side_jacobian", "side_kernel"),
         *("jacobian_offset", "laplacian_offset", "first", "second", "keep", "diagonal", "gram"),
+        *("residual", "residual_scale"),
     ),
     functools.partial(_compose, elementwise.reference),
     # A single output column leaves all but one vector lane idle.

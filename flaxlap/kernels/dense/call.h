@@ -12,7 +12,7 @@ struct DenseCall {
   Batch batch;
   int64_t slots = 0, rows = 0, inputs = 0, side_inputs = 0, outputs = 0;
   Batched<const T> jacobian, kernel, laplacian, side_jacobian, side_kernel, jacobian_offset, laplacian_offset;
-  Batched<const T> first, second, diagonal, gram;
+  Batched<const T> first, second, diagonal, gram, residual, residual_scale;
   Batched<const bool> keep;
   Batched<T> out_jacobian, out_laplacian;
 
@@ -30,6 +30,8 @@ struct DenseCall {
     keep = in.template Optional<bool>("keep", {rows, outputs});
     diagonal = in.Optional("diagonal", {in.OrOne(rows), slots});
     gram = in.Optional("gram", {in.OrOne(rows), slots, slots});
+    residual = in.Optional("residual", {slots, rows, outputs});
+    residual_scale = in.Optional("residual_scale", {});
     out_jacobian = in.Result("result 0", {slots, rows, outputs});
     out_laplacian = in.Result("result 1", {rows, outputs});
     in.Expect(!side_jacobian == !side_kernel, "side_jacobian", "and side_kernel come together");

@@ -1,118 +1,138 @@
 // The elementwise jet. The dense kernel ends with the same steps, on a product that is still in cache.
+// Both take a row one panel of columns at a time, so that g' and the sums of squares stay in registers.
 
 // The function and the results at one row of one sample.
 template <class T>
 struct Activation {
-  int64_t slots, features, slot_stride;
+  int64_t slots, slot_stride;
   const T *first, *second, *diagonal, *gram;
   const bool* keep;
   T *out_jacobian, *out_laplacian;
+  const T *laplacian_offset = nullptr, *residual = nullptr;
+  T residual_scale = 1;
 
   template <class Call>
-  Activation(const Call& call, int64_t features, int64_t sample, int64_t row)
-      : slots(call.slots), features(features), slot_stride(call.rows * features) {
-    auto at = [&](const auto& array, int64_t row_size) {
-      return array ? array.at(call.batch, sample) + (array.shared ? 0 : row * row_size) : nullptr;
-    };
-    first = at(call.first, features);
-    second = at(call.second, features);
-    keep = at(call.keep, features);
-    diagonal = at(call.diagonal, slots);
-    gram = second ? at(call.gram, slots * slots) : nullptr;
-    out_jacobian = at(call.out_jacobian, features);
-    out_laplacian = at(call.out_laplacian, features);
+  FLAXLAP_INLINE Activation(const Call& call, int64_t features, int64_t sample, int64_t row)
+      : slots(call.slots), slot_stride(call.rows * features) {
+    first = RowOf(call.first, call.batch, sample, row, features);
+    second = RowOf(call.second, call.batch, sample, row, features);
+    keep = RowOf(call.keep, call.batch, sample, row, features);
+    diagonal = RowOf(call.diagonal, call.batch, sample, row, slots);
+    gram = second ? RowOf(call.gram, call.batch, sample, row, slots * slots) : nullptr;
+    out_jacobian = RowOf(call.out_jacobian, call.batch, sample, row, features);
+    out_laplacian = RowOf(call.out_laplacian, call.batch, sample, row, features);
   }
 };
 
-// squares = sum_kl G_kl y_k y_l, from the lower triangle, for the rows of `y` from `top` on.
+// One panel of a row's input.
 template <class T>
-void SumGramSquares(const Activation<T>& g, Panels<T> y, int64_t top, T* squares) {
+struct Strip {
+  int64_t column, columns;
+  const T* jacobian;
+  int64_t slot_stride;  // kPanel for a full metric
+  const T* laplacian;   // may be null
+};
+
+// squares += sum_kl G_kl y_k y_l, from the lower triangle.
+template <class T>
+void AddGramSquares(const Activation<T>& g, const Strip<T>& y, T* squares) {
   const int64_t slots = g.slots;
-  for (int64_t column = 0; column < g.features; column += kPanel<T>) {
-    const T* panel = y.at(top, column);
-    ForTiles<T>(slots, g.features - column, [&](int64_t row, auto& tile) FLAXLAP_INLINE_LAMBDA {
-      const T* lines[kTileRows];
-      for (int m = 0; m < kTileRows; ++m) lines[m] = g.gram + std::min(row + m, slots - 1) * slots;
-      tile.Add(lines, panel, kPanel<T>, 0, row);
-      tile.Each([](int, int, Vector<T>& sum) FLAXLAP_INLINE_LAMBDA { sum += sum; });
-      tile.Add(lines, panel, kPanel<T>, row, row + std::size(tile.sums));
-      const T* own = panel + row * kPanel<T>;
-      Vector<T> total[kTileVectors] = {};
-      tile.Each([&](int m, int n, Vector<T> sum)
-                    FLAXLAP_INLINE_LAMBDA { total[n / kLanes<T>] += sum * Load(own + m * kPanel<T> + n); });
-      T* to = squares + column;
-      constexpr int kVectors = sizeof tile.sums[0] / kVectorBytes;
-      FLAXLAP_UNROLL for (int n = 0; n < kVectors; ++n) {
-        Store(to + n * kLanes<T>, Load(to + n * kLanes<T>) + total[n]);
-      }
-    });
-  }
+  const T *const gram = g.gram, *const panel = y.jacobian;
+  ForTiles<T>(slots, y.columns, [=](int64_t row, auto& tile) FLAXLAP_INLINE_LAMBDA {
+    const T* lines[kTileRows];
+    for (size_t m = 0; m < std::size(tile.sums); ++m) lines[m] = gram + (row + m) * slots;
+    tile.Add(lines, panel, kPanel<T>, 0, row);
+    tile.Each([](int, int, Vector<T>& sum) FLAXLAP_INLINE_LAMBDA { sum += sum; });
+    tile.Add(lines, panel, kPanel<T>, row, row + std::size(tile.sums));
+    const T* own = panel + row * kPanel<T>;
+    Vector<T> total[kTileVectors] = {};
+    tile.Each([&](int m, int n, Vector<T> sum)
+                  FLAXLAP_INLINE_LAMBDA { total[n / kLanes<T>] += sum * Load(own + m * kPanel<T> + n); });
+    constexpr int kVectors = sizeof tile.sums[0] / kVectorBytes;
+    FLAXLAP_UNROLL for (int n = 0; n < kVectors; ++n) {
+      Store(squares + n * kLanes<T>, Load(squares + n * kLanes<T>) + total[n]);
+    }
+  });
 }
 
-// Writes the row's results. jacobian(slot, column, part) and laplacian(column, part) load its input, and
-// add_gram_squares(squares) is called for a full metric. `work` holds two padded rows.
-template <class T, class Jacobian, class Laplacian, class GramSquares>
-FLAXLAP_INLINE void Activate(const Activation<T> g, T* work, Jacobian jacobian, Laplacian laplacian,
-                             GramSquares add_gram_squares) {
-  const int64_t features = g.features;
-  if (!g.first) {
-    for (int64_t k = 0; k < g.slots; ++k) {
-      T* out = g.out_jacobian + k * g.slot_stride;
-      ForVectors<T>(features, [&](int64_t i, auto part) { Store(out + i, jacobian(k, i, part), part); });
-    }
-    ForVectors<T>(features,
-                  [&](int64_t i, auto part) { Store(g.out_laplacian + i, laplacian(i, part), part); });
-    return;
-  }
-  T *squares = work, *kept = work + Padded<T>(features);
-  std::fill_n(squares, Padded<T>(features), T(0));
-  if (g.keep) {
-    std::fill_n(kept, Padded<T>(features), T(0));
-    for (int64_t i = 0; i < features; ++i) kept[i] = g.keep[i];
-  }
-  auto masked = [&](int64_t i, Vector<T> v)
-                    FLAXLAP_INLINE_LAMBDA { return g.keep ? (Load(kept + i) != 0 ? v : Vector<T>{}) : v; };
-  if (g.gram) add_gram_squares(squares);
-  for (int64_t k = 0; k < g.slots; ++k) {
-    T* out = g.out_jacobian + k * g.slot_stride;
-    const T weight = g.diagonal ? g.diagonal[k] : T(1);
-    ForVectors<T>(features, [&](int64_t i, auto part) FLAXLAP_INLINE_LAMBDA {
-      const Vector<T> y = jacobian(k, i, part);
-      if (!g.gram) Store(squares + i, Load(squares + i) + weight * y * y);
-      Store(out + i, masked(i, Load(g.first + i, part) * y), part);
+// Writes kVectors vectors of the results, from column `at` of the strip on.
+template <class T, int kVectors, class Lanes>
+FLAXLAP_INLINE void ActivateVectors(const Activation<T>& g, const Strip<T>& y, int64_t at, Lanes part,
+                                    const T* gram_squares) {
+  auto each = [](auto body) FLAXLAP_INLINE_LAMBDA {
+    FLAXLAP_UNROLL for (int n = 0; n < kVectors; ++n) body(n, n * kLanes<T>);
+  };
+  const int64_t column = y.column + at, slots = g.slots, in_stride = y.slot_stride, stride = g.slot_stride;
+  const T *in = y.jacobian + at, *const diagonal = g.diagonal, *const residual = g.residual;
+  const T residual_scale = g.residual_scale;
+  const bool masks = g.keep;
+  T* const out = g.out_jacobian;
+  Vector<T> first[kVectors], squares[kVectors] = {}, kept[kVectors] = {};
+  each([&](int n, int i) FLAXLAP_INLINE_LAMBDA {
+    first[n] = g.first ? Load(g.first + column + i, part) : Vector<T>{} + 1;
+    if (masks) kept[n] = LoadFlags<T>(g.keep + column + i, part);
+  });
+  for (int64_t k = 0, place = column; k < slots; ++k, in += in_stride, place += stride) {
+    const T weight = diagonal ? diagonal[k] : T(1);
+    each([&](int n, int i) FLAXLAP_INLINE_LAMBDA {
+      const Vector<T> x = Load(in + i, part);
+      squares[n] += weight * x * x;
+      Vector<T> scaled = first[n] * x;
+      if (masks) scaled = kept[n] != 0 ? scaled : Vector<T>{};
+      if (residual) scaled += residual_scale * Load(residual + place + i, part);
+      Store(out + place + i, scaled, part);
     });
   }
-  ForVectors<T>(features, [&](int64_t i, auto part) FLAXLAP_INLINE_LAMBDA {
-    Vector<T> total = laplacian(i, part);
-    if (g.second) total += Load(g.second + i, part) * Load(squares + i);
-    Store(g.out_laplacian + i, masked(i, total), part);
+  each([&](int n, int i) FLAXLAP_INLINE_LAMBDA {
+    Vector<T> total = y.laplacian ? Load(y.laplacian + at + i, part) : Vector<T>{};
+    if (g.laplacian_offset) total += Load(g.laplacian_offset + column + i, part);
+    if (y.laplacian || g.laplacian_offset) total *= first[n];  // zero times an infinity would be NaN
+    if (g.second)
+      total += Load(g.second + column + i, part) * (g.gram ? Load(gram_squares + at + i) : squares[n]);
+    if (masks) total = kept[n] != 0 ? total : Vector<T>{};
+    Store(g.out_laplacian + column + i, total, part);
   });
+}
+
+template <class T>
+FLAXLAP_INLINE void Activate(const Activation<T>& g, const Strip<T>& y) {
+  T squares[kPanel<T>];
+  if (g.gram) {
+    std::fill_n(squares, kPanel<T>, T(0));
+    AddGramSquares(g, y, squares);
+  }
+  if (y.columns == kPanel<T>) return ActivateVectors<T, kTileVectors>(g, y, 0, Whole{}, squares);
+  ForVectors<T>(y.columns, [&](int64_t at, auto part)
+                               FLAXLAP_INLINE_LAMBDA { ActivateVectors<T, 1>(g, y, at, part, squares); });
 }
 
 template <class T>
 void Run(const ElementwiseCall<T>& call, Tasks& tasks) {
   const int64_t features = call.features, slots = call.slots;
   Scratch scratch;
-  auto [work, packed] =
-      scratch.Take<T>(2 * Padded<T>(features), call.gram ? Panels<T>::Size(slots, features) : 0);
+  T* const packed = scratch.Take<T>(call.gram ? slots * kPanel<T> : 0)[0];
   for (Range range; tasks.Next(range);) {
     for (int64_t task = range.start; task < range.stop; ++task) {
       const int64_t sample = task / call.rows, row = task % call.rows;
       const Activation<T> g(call, features, sample, row);
-      const T* jacobian = call.jacobian.at(call.batch, sample) + row * features;
-      const T* laplacian = call.laplacian ? call.laplacian.at(call.batch, sample) + row * features : nullptr;
-      const Panels<T> panels{packed, slots};
-      Activate(
-          g, work,
-          [=](int64_t k, int64_t i, auto part)
-              FLAXLAP_INLINE_LAMBDA { return Load(jacobian + k * g.slot_stride + i, part); },
-          [=](int64_t i, auto part) FLAXLAP_INLINE_LAMBDA {
-            return laplacian ? Load(g.first + i, part) * Load(laplacian + i, part) : Vector<T>{};
-          },
-          [&](T* squares) {
-            for (int64_t k = 0; k < slots; ++k) panels.SetRow(k, jacobian + k * g.slot_stride, features);
-            SumGramSquares(g, panels, 0, squares);
-          });
+      const T* jacobian = RowOf(call.jacobian, call.batch, sample, row, features);
+      const T* laplacian = RowOf(call.laplacian, call.batch, sample, row, features);
+      for (int64_t column = 0; column < features; column += kPanel<T>) {
+        Strip<T> y{column, std::min<int64_t>(kPanel<T>, features - column), jacobian + column, g.slot_stride,
+                   laplacian ? laplacian + column : nullptr};
+        // The processor's own prefetcher follows only a few streams.
+        for (int64_t k = 0; k < slots; ++k) {
+          PrefetchPanel(y.jacobian, k * g.slot_stride + 2 * kPanel<T>);
+          PrefetchPanel(g.out_jacobian, k * g.slot_stride + column + 2 * kPanel<T>);
+        }
+        if (g.gram) {
+          for (int64_t k = 0; k < slots; ++k)
+            CopyPadded(y.jacobian + k * g.slot_stride, y.columns, packed + k * kPanel<T>);
+          y.jacobian = packed;
+          y.slot_stride = kPanel<T>;
+        }
+        Activate(g, y);
+      }
     }
   }
 }

@@ -34,9 +34,7 @@ void Run(const NormCallOf<T, kCentred>& call, Tasks& tasks) {
   for (Range range; tasks.Next(range);) {
     for (int64_t task = range.start; task < range.stop; ++task) {
       auto at = [&](const auto& array, int64_t row_size) {
-        return array
-                   ? array.at(call.batch, task / call.rows) + (array.shared ? 0 : task % call.rows * row_size)
-                   : nullptr;
+        return RowOf(array, call.batch, task / call.rows, task % call.rows, row_size);
       };
       const T *jacobian = at(call.jacobian, features), *unit = at(call.unit, features),
               *scale = at(call.scale, features);
