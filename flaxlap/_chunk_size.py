@@ -14,6 +14,8 @@ from flaxlap.core.interpreter import is_differentiable
 # A step's result should stay in cache, yet be large enough for XLA to share among threads. Weights are read
 # again for each chunk, so it should also be several times their size.
 _CPU_STEP, _CPU_STEP_PER_WEIGHT, _CPU_LARGEST_STEP = 2 << 20, 4, 6 << 20
+# Padding up to this share of a batch costs less than smaller chunks would.
+_IDLE_SHARE = 0.04
 _GPU_MEMORY_SHARE = 1 / 4
 _UNKNOWN_MEMORY = 8 << 30
 # Leaves room for the caller's own use of the results.
@@ -31,6 +33,13 @@ def default(program: SampleProgram) -> int:
     memory = (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
     # Rounded down to a power of two, since like devices may reserve slightly different amounts.
     return max(1, int(_GPU_MEMORY_SHARE * (1 << (memory.bit_length() - 1))) // program.peak)
+
+
+def evened(most: int, samples: int) -> int:
+    """A chunk of up to `most`. It is up to half smaller where that spares padding the last chunk."""
+    largest = -(-samples // -(-samples // most))
+    chunks = range(largest, largest // 2, -1)
+    return min(chunks, key=lambda chunk: max(-samples % chunk, _IDLE_SHARE * samples))
 
 
 def _with_gradient(fn: Callable[..., list[Any]], moving: Sequence[bool], reverse: bool) -> Callable[..., Any]:

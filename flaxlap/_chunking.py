@@ -1,18 +1,16 @@
 """`vmap` over a batch, a chunk at a time."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from flaxlap import _chunk_size, _compat, _weights
 from flaxlap._sample_program import SampleProgram
+from flaxlap._spread import Spread
 from flaxlap.core import errors
 from flaxlap.kernels.op import jvp_through
 
@@ -62,36 +60,6 @@ def _batch_first(leaves: Sequence[Any], axes: Sequence[Any]) -> list[jax.Array]:
     return [jnp.moveaxis(jnp.asarray(x), axis, 0) for x, axis in mapped]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Spread:
-    """How the batch lies on the devices, as far as tracing can tell."""
-
-    runs: int = 1  # the devices may have cut it into this many equal runs
-    certain: int = 1  # at least this many of the runs are on different devices
-    sharding: NamedSharding | None = None  # to insist on, for each chunk
-
-    @staticmethod
-    def of(x: jax.Array) -> "_Spread":
-        sharding = jax.typeof(x).sharding
-        mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
-        explicit = math.prod(mesh.shape[name] for name in jax.tree.leaves(tuple(sharding.spec)[:1]))
-        # Where the compiler chooses the layout, any of the automatic axes may hold the batch.
-        automatic = {name: mesh.shape[name] for name in mesh.auto_axes if mesh.shape[name] > 1}
-        runs = math.gcd(explicit * math.prod(automatic.values()), max(1, len(x)))
-        if len(automatic) == 1 and runs in automatic.values() and explicit == 1:
-            return _Spread(runs, runs, NamedSharding(mesh, PartitionSpec(*automatic)))
-        return _Spread(runs, math.gcd(runs, explicit if explicit > 1 else min(automatic.values(), default=1)))
-
-    def per_run(self, per_device: int) -> int:
-        return max(1, per_device * self.certain // self.runs)
-
-    def constrain(self, x: jax.Array) -> jax.Array:
-        if self.sharding is None:
-            return x
-        layout = PartitionSpec(self.sharding.spec[0], *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
-        return jax.lax.with_sharding_constraint(x, self.sharding.update(spec=layout))
-
-
 def _with_sample_shape(x: Any) -> Any:
     """A sparse matrix records its shape, which mapping its arrays leaves with the batch axis."""
     if _weights.is_sparse(x):
@@ -100,7 +68,7 @@ def _with_sample_shape(x: Any) -> Any:
 
 
 def _in_chunks(
-    program: SampleProgram, shared: list[Any], batch: list[Any], spread: _Spread, chunk: int
+    program: SampleProgram, shared: list[Any], batch: list[Any], spread: Spread, chunk: int
 ) -> list[Any]:
     """Each chunk takes samples from every device's run, so that no sample leaves its device."""
     one = program.with_shared(shared)
@@ -108,8 +76,8 @@ def _in_chunks(
     run = len(batch[0]) // devices
     if run <= chunk:
         return jax.vmap(one)(*map(spread.constrain, batch))
+    chunk = _chunk_size.evened(chunk, run)
     steps = -(-run // chunk)
-    chunk = -(-run // steps)
 
     def split(x: jax.Array) -> jax.Array:
         x = x.reshape(devices, run, *x.shape[1:])
@@ -130,12 +98,12 @@ def _in_chunks(
 
 
 def _within_limit(
-    program: SampleProgram, batch: list[jax.Array], spread: _Spread, most: int, limit: int
+    program: SampleProgram, batch: list[jax.Array], spread: Spread, most: int, limit: int
 ) -> list[Any]:
     """Differentiation needs more memory for each sample, so it picks a chunk of its own."""
     count = len(program.shared)
 
-    def run(chunk: int, spread: _Spread, *xs: Any) -> list[Any]:
+    def run(chunk: int, spread: Spread, *xs: Any) -> list[Any]:
         return _in_chunks(program, [*xs[:count]], [*xs[count:]], spread, chunk)
 
     def fitted(xs: Sequence[Any], moving: Sequence[bool]) -> Callable[..., list[Any]]:
@@ -144,7 +112,7 @@ def _within_limit(
             *(jax.ShapeDtypeStruct((len(x) // spread.certain, *x.shape[1:]), x.dtype) for x in xs[count:]),
         ]
         chunk = _chunk_size.fit(
-            lambda chunk, *own: run(chunk, _Spread(), *own), local, moving, program, most, limit
+            lambda chunk, *own: run(chunk, Spread(), *own), local, moving, program, most, limit
         )
         return functools.partial(run, spread.per_run(chunk), spread)
 
@@ -209,7 +177,7 @@ def chunked_vmap(
             return fn(*own_args, **own_kwargs)
 
         program = SampleProgram(of_sample, [*map(_compat.sample_type, batch)])
-        spread = max(map(_Spread.of, batch), key=lambda spread: spread.runs)
+        spread = max(map(Spread.of, batch), key=lambda spread: spread.runs)
         most = int(chunk_size or _chunk_size.default(program))
         if memory_limit is None or not len(batch[0]):
             return program.results.unflatten(

@@ -2,9 +2,8 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-HIGHEST = lax.Precision.HIGHEST
+from flaxlap.core.metric import HIGHEST
 
 
 def lowered(data: jax.Array, diagonal: jax.Array | None, gram: jax.Array | None) -> jax.Array:

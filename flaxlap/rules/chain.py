@@ -17,9 +17,6 @@ from flaxlap.core.term import Term, masked
 from flaxlap.kernels.elementwise import elementwise as elementwise_op
 from flaxlap.rules import operands
 
-# Shorter rows would leave most vector lanes idle.
-_MIN_KERNEL_FEATURES = 8
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chain:
@@ -70,7 +67,7 @@ class Chain:
         if self.second is None or not self.has_shape_of_base or base.has_square:
             return None
         terms = base.jacobian.compact(base.shape).terms
-        if len(terms) != 1 or terms[0].index.shape[-1] > 1 or base.shape[-1] < _MIN_KERNEL_FEATURES:
+        if len(terms) != 1 or terms[0].index.shape[-1] > 1 or base.shape[-1] < operands.MIN_FEATURES:
             return None
         index = terms[0].index
         if terms[0].data.shape[1:] != base.shape or (function := self.operands(index)) is None:

@@ -46,7 +46,9 @@ class _Block:
     def _times(self, x: jax.Array) -> jax.Array:
         return _times(x, self.kernel, self.precision, self.context)
 
-    def jacobian(self, terms: list[Term]) -> Jacobian:
+    def derivatives(self, terms: Sequence[Term], with_laplacian: bool) -> Derivatives:
+        """Of the product, from some of the jet's terms. The Laplacian joins one, to read the kernel once."""
+        waiting, laplacian = self.jet.laplacian if with_laplacian else None, None
         numbers = ((self.jet.ndim - 1,), (0,)), ((), ())
         product = Contraction.of(
             numbers, [self.jet.shape, self.kernel.shape], self.jet.dtype, self.precision, self.context.kernels
@@ -54,14 +56,20 @@ class _Block:
         shape = product.shape(product.out)
         total = Jacobian(shape)
         for term in Jacobian(self.jet.shape, tuple(terms)).compact().terms:
-            if term.index.shape[-1] == 1 and term.data.shape[-1] == len(self.kernel):
+            if waiting is not None and self.fills_rows(term, shape[:-1]) and is_full(self.precision):
+                data, laplacian = dense(
+                    self.context.kernels,
+                    jacobian=operands.slots_by_rows(term.data, self.jet.shape),
+                    kernel=self.kernel,
+                    laplacian=operands.as_rows(waiting, self.jet.shape),
+                )
+                total += Jacobian.of(shape, [term.with_data(data.reshape(term.width, *shape))])
+                waiting, laplacian = None, laplacian.reshape(shape)
+            elif term.index.shape[-1] == 1 and term.data.shape[-1] == len(self.kernel):
                 total += Jacobian.of(shape, [term.with_data(self._times(term.data))])
             else:
                 total += product.of_term(0, term, self.kernel)
-        return total
-
-    def laplacian(self) -> MaybeArray:
-        return linear(self._times, self.jet.laplacian)
+        return total, add(laplacian, linear(self._times, waiting))
 
     def fills_rows(self, term: Term, rows: Shape) -> bool:
         """Whether `term` makes a plain matrix product, with a row for each row of the value."""
@@ -111,11 +119,8 @@ class Product:
     def derive(self) -> Derivatives:
         if fused := self._fuse(None):
             return fused
-        blocks = self._blocks()
-        jacobian = sum(
-            (block.jacobian([*block.jet.jacobian.terms]) for block in blocks), Jacobian(self.shape)
-        )
-        return jacobian, add(*(block.laplacian() for block in blocks))
+        parts = [block.derivatives(block.jet.jacobian.terms, True) for block in self._blocks()]
+        return sum((part[0] for part in parts), Jacobian(self.shape)), add(*(part[1] for part in parts))
 
     def derive_through(self, chain: Chain) -> Derivatives | None:
         """The derivatives of `chain`, whose base is this product; None if fusing would not pay."""
@@ -153,7 +158,7 @@ class Product:
         main, *sides = sorted(heavy, key=lambda block: -len(block.kernel))
         inputs = {b: operands.slots_by_rows(merge(heavy[b], index).data, b.jet.shape) for b in heavy}
         light = [
-            block.jacobian([t for t in terms[block] if t not in heavy.get(block, ())]) for block in blocks
+            b.derivatives([t for t in terms[b] if t not in heavy.get(b, ())], b is not main) for b in blocks
         ]
         jacobian, laplacian = dense(
             self.context.kernels,
@@ -162,10 +167,8 @@ class Product:
             laplacian=operands.as_rows(main.jet.laplacian, main.jet.shape),
             side_jacobian=jnp.concatenate([inputs[block] for block in sides], -1) if sides else None,
             side_kernel=jnp.concatenate([block.kernel for block in sides]) if sides else None,
-            jacobian_offset=self._offset([term for part in light for term in part.terms], index),
-            laplacian_offset=operands.as_rows(
-                add(*(b.laplacian() for b in blocks if b is not main)), self.shape
-            ),
+            jacobian_offset=self._offset([term for part in light for term in part[0].terms], index),
+            laplacian_offset=operands.as_rows(add(*(part[1] for part in light)), self.shape),
             residual=residual and operands.slots_by_rows(residual.data, self.shape),
             residual_scale=scale,
             **activation,

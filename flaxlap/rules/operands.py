@@ -11,6 +11,9 @@ from flaxlap.core.metric import Diagonal, Metric
 from flaxlap.core.support import Index, Shape
 from flaxlap.core.term import expand
 
+# Shorter rows would leave most vector lanes of a kernel idle.
+MIN_FEATURES = 8
+
 
 def as_rows(x: MaybeArray, shape: Shape) -> MaybeArray:
     """An array that broadcasts to `shape`, as [rows, features]."""

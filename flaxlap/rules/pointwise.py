@@ -9,20 +9,46 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flaxlap.core import support
+from flaxlap.core.context import Context
 from flaxlap.core.jacobian import Jacobian
 from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, is_jet, linear, times
 from flaxlap.core.registry import Call, rule_for
-from flaxlap.rules import families
+from flaxlap.kernels.inner import inner as inner_op
+from flaxlap.rules import families, operands
 from flaxlap.rules.chain import Chain, chain_of, compose, differentiate, extend, filled, shared_chains
 from flaxlap.rules.sums import Sum
+
+
+def _inner(a: JetArray, b: JetArray, context: Context) -> MaybeArray:
+    """<Ja, W Jb>, in one pass where the larger Jacobian is one full array with the other's slots."""
+    a, b = (a, b) if a.value.size >= b.value.size else (b, a)
+    if a is not b and a.ndim == b.ndim > 0 and len(a.jacobian.terms) == len(b.jacobian.terms) == 1:
+        (s,), (t,) = a.jacobian.terms, b.jacobian.terms
+        fills = s.data.shape[1:] == a.shape and t.data.shape[1:] in (a.shape, (*a.shape[:-1], 1))
+        fills &= b.shape in (a.shape, (*a.shape[:-1], 1))
+        if (
+            fills
+            and support.same(s.index, t.index)
+            and a.shape[-1] >= operands.MIN_FEATURES
+            and a.dtype == b.dtype
+        ):
+            lowered = context.metric.lower(t, s.index)
+            (total,) = inner_op(
+                context.kernels,
+                left=operands.slots_by_rows(s.data, a.shape),
+                right=operands.slots_by_rows(lowered, lowered.shape[1:]),
+            )
+            return total.reshape(a.shape)
+    return a.inner(b, context.metric)
 
 
 def _combine(
     call: Call, value: jax.Array, slopes: Sequence[jax.Array], bends: dict[tuple[int, int], jax.Array]
 ) -> JetArray:
     """J = sum_i d_i J_i and L = sum_i d_i L_i + sum_ij d_ij <J_i, W J_j>."""
-    jets, metric = call.jets, call.context.metric
-    laplacian = add(*(times(bend, jets[i].inner(jets[j], metric)) for (i, j), bend in bends.items()))
+    jets = call.jets
+    laplacian = add(*(times(bend, _inner(jets[i], jets[j], call.context)) for (i, j), bend in bends.items()))
     jacobian = Jacobian(value.shape)
     for jet, slope in zip(jets, slopes):
         jacobian += jet.jacobian.scale(slope)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from flaxlap.core.metric import HIGHEST
 from flaxlap.core.support import Shape
 from flaxlap.kernels.op import Op
-from flaxlap.kernels.weights import HIGHEST
 
 _scores = functools.partial(jnp.einsum, "...ihd,...jhd->...hij", precision=HIGHEST)
 _mix = functools.partial(jnp.einsum, "...hij,...jhe->...ihe", precision=HIGHEST)

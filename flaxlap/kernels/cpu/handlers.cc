@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <new>
+#include <type_traits>
 
 #include "flaxlap/kernels/cpu/workers.h"
 #include "flaxlap/kernels/operands.h"
@@ -40,11 +41,16 @@ const Kernels& ChosenKernels() {
 struct Work {
   int64_t tasks;
   double cost;
+  int64_t grain = 1;  // a thread takes a multiple of this many at once
 };
+
+// Fewer lines would read the kernel from the second-level cache for every few tiles.
+constexpr int64_t kLinesPerRange = 48;
 
 template <class T>
 Work WorkOf(const DenseCall<T>& c) {
-  return {c.rows, (c.slots + 1.0) * c.outputs * (c.inputs + c.side_inputs + 16 + (c.gram ? c.slots / 2 : 0))};
+  const int64_t lines = c.slots + (c.out_laplacian ? 1 : 0), depth = c.inputs + c.side_inputs;
+  return {c.rows, 1.0 * lines * c.outputs * (depth + 16 + (c.gram ? c.slots / 2 : 0)), std::max<int64_t>(1, kLinesPerRange / lines)};
 }
 template <class T>
 Work WorkOf(const ElementwiseCall<T>& c) {
@@ -53,6 +59,10 @@ Work WorkOf(const ElementwiseCall<T>& c) {
 template <class T>
 Work WorkOf(const GroupedCall<T>& c) {
   return {c.groups, (c.slots + 1.0) * c.outputs * (c.inputs + 16)};
+}
+template <class T>
+Work WorkOf(const InnerCall<T>& c) {
+  return {c.rows, c.slots * c.features * 8.0};
 }
 template <class T>
 Work WorkOf(const NormCall<T>& c) {
@@ -70,6 +80,15 @@ Work WorkOf(const SlogdetCall<T>& c) {
 // Below this many multiply-adds, waking another thread takes longer than the work.
 constexpr double kCostPerThread = 1 << 20;
 constexpr int64_t kRangesPerThread = 8;
+
+// Each thread packs the columns that it multiplies by. With few lines to repay that, threads split the columns
+// in place of the rows. Returns the number of slices.
+template <class T>
+int64_t SliceColumns(DenseCall<T>& c, int64_t threads) {
+  constexpr int64_t kManyLines = 192, kNarrowestSlice = 64;
+  const bool few = c.batch.count() * c.rows * c.slots < kManyLines * threads;
+  return c.slices = few ? std::clamp<int64_t>(c.outputs / kNarrowestSlice, 1, threads) : 1;
+}
 
 // A core takes the same rows in each call, so it finds in its own cache what the last kernel wrote.
 int64_t OwnShare() {
@@ -137,8 +156,9 @@ ffi::Future Launch(const char* op, ffi::ThreadPool pool, ffi::RemainingArgs args
   job->count = job->call.batch.count() * work.tasks;
   const double worthwhile = std::min<double>(job->count * work.cost / kCostPerThread, job->count);
   const int64_t threads = std::max<int64_t>(1, std::min<double>(worthwhile, pool.num_threads()));
-  const int64_t ranges = threads == 1 ? 1 : threads * kRangesPerThread;
-  job->shares = Shares(job->count, threads, (job->count + ranges - 1) / ranges);
+  if constexpr (std::is_base_of_v<DenseCall<T>, Call>) job->count *= SliceColumns(job->call, threads);
+  const int64_t grains = std::max<int64_t>(1, job->count / (threads * kRangesPerThread * work.grain));
+  job->shares = Shares(job->count, threads, threads == 1 ? job->count : grains * work.grain);
   for (int64_t i = 1; i < threads; ++i) pool.Schedule([job] { job->Help(); });
   job->Help();
   return future;
@@ -170,6 +190,7 @@ using RmsNormCall = NormCallOf<T, false>;
 FLAXLAP_HANDLER(dense, DenseCall);
 FLAXLAP_HANDLER(product, ProductCall);
 FLAXLAP_HANDLER(grouped, GroupedCall);
+FLAXLAP_HANDLER(inner, InnerCall);
 FLAXLAP_HANDLER(elementwise, ElementwiseCall);
 FLAXLAP_HANDLER(layer_norm, LayerNormCall);
 FLAXLAP_HANDLER(rms_norm, RmsNormCall);

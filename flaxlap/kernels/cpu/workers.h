@@ -18,6 +18,7 @@
 #include "flaxlap/kernels/dense/call.h"
 #include "flaxlap/kernels/elementwise/call.h"
 #include "flaxlap/kernels/grouped/call.h"
+#include "flaxlap/kernels/inner/call.h"
 #include "flaxlap/kernels/norm/call.h"
 #include "flaxlap/kernels/slogdet/call.h"
 
@@ -123,7 +124,7 @@ using Kernel = void (*)(const Call&, Tasks&);
 template <class T>
 using KernelsFor = std::tuple<Kernel<DenseCall<T>>, Kernel<ElementwiseCall<T>>, Kernel<NormCallOf<T, true>>,
                               Kernel<NormCallOf<T, false>>, Kernel<AttentionCall<T>>, Kernel<SlogdetCall<T>>,
-                              Kernel<GroupedCall<T>>>;
+                              Kernel<GroupedCall<T>>, Kernel<InnerCall<T>>>;
 
 using Kernels = std::tuple<KernelsFor<float>, KernelsFor<double>>;
 

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from flaxlap.core.metric import HIGHEST
 from flaxlap.kernels import elementwise
 from flaxlap.kernels.op import Op
-from flaxlap.kernels.weights import HIGHEST
 
 _product = functools.partial(jnp.dot, precision=HIGHEST)
 

@@ -3,6 +3,21 @@
 
 inline constexpr int64_t kBlockLines = 96;
 
+// The side features are sparse blocks that were padded to common slots. An empty range is {size, 0}.
+template <class T>
+Range WithoutZerosAtTheEnds(const T* line, int64_t size) {
+  constexpr int kStep = 8;
+  auto is_zero = [](const T* from) {
+    int nonzero = 0;
+    for (int i = 0; i < kStep; ++i) nonzero |= from[i] != 0;
+    return !nonzero;
+  };
+  Range live{0, size};
+  while (live.stop - live.start >= kStep && is_zero(line + live.start)) live.start += kStep;
+  while (live.stop - live.start >= kStep && is_zero(line + live.stop - kStep)) live.stop -= kStep;
+  return live.start < live.stop ? live : Range{size, 0};
+}
+
 template <class T>
 class DenseWorker {
  public:
@@ -15,21 +30,24 @@ class DenseWorker {
                  !call.laplacian_offset && !call.residual && !call.laplacian == !call.out_laplacian),
         lines_(block_rows_ * row_lines_),
         side_lines_(lines_.size()),
-        out_lines_(lines_.size()) {
-    const int64_t panels = (call.outputs + kPanel<T> - 1) / kPanel<T>;
+        out_lines_(lines_.size()),
+        side_ranges_(lines_.size()) {
     std::tie(kernel_, product_, zeros_) = std::tuple_cat(
-        scratch_.Take<T>(panels * depth_ * kPanel<T>, lines_.size() * kPanel<T>, call.side_inputs));
+        scratch_.Take<T>(Panels() * depth_ * kPanel<T>, lines_.size() * kPanel<T>, call.side_inputs));
     std::fill_n(zeros_, call.side_inputs, T(0));
     rows_.reserve(block_rows_);
   }
 
-  // The rows of all samples are numbered through.
+  // The tasks are the rows of all samples, once for each slice of the columns.
   void Run(Range range) {
+    const int64_t rows = call_.batch.count() * call_.rows;
     for (int64_t start = range.start; start < range.stop;) {
-      const int64_t blocks = (range.stop - start + block_rows_ - 1) / block_rows_;
-      const int64_t count = ListBlock(start, (range.stop - start + blocks - 1) / blocks);
-      for (int64_t column = 0; column < call_.outputs; column += kPanel<T>) {
-        const int64_t columns = std::min<int64_t>(kPanel<T>, call_.outputs - column);
+      const int64_t slice = start / rows, left = std::min(range.stop, (slice + 1) * rows) - start;
+      const int64_t blocks = (left + block_rows_ - 1) / block_rows_;
+      ChooseSlice(slice);
+      const int64_t count = ListBlock(start % rows, (left + blocks - 1) / blocks);
+      for (int64_t column = slice_.start; column < slice_.stop; column += kPanel<T>) {
+        const int64_t columns = std::min<int64_t>(kPanel<T>, slice_.stop - column);
         if (is_bare_) {
           MultiplyPanel<true>(count * row_lines_, column, columns);
         } else {
@@ -47,6 +65,14 @@ class DenseWorker {
     const T* offset;
   };
 
+  int64_t Panels() const { return (call_.outputs + kPanel<T> - 1) / kPanel<T>; }
+
+  void ChooseSlice(int64_t number) {
+    auto edge = [&](int64_t i) { return std::min(Panels() * i / call_.slices * kPanel<T>, call_.outputs); };
+    if (edge(number) != slice_.start || edge(number + 1) != slice_.stop) packed_ = nullptr;
+    slice_ = {edge(number), edge(number + 1)};
+  }
+
   bool HasPackedKernel(int64_t sample) const {
     return packed_ == call_.kernel.at(call_.batch, sample) &&
            side_packed_ == call_.side_kernel.at(call_.batch, sample);
@@ -56,14 +82,14 @@ class DenseWorker {
   void PackKernel(int64_t sample) {
     packed_ = call_.kernel.at(call_.batch, sample);
     side_packed_ = call_.side_kernel.at(call_.batch, sample);
-    const int64_t inputs = call_.inputs, outputs = call_.outputs, step = depth_ * kPanel<T>;
+    const int64_t inputs = call_.inputs, outputs = call_.outputs, stop = slice_.stop, step = depth_ * kPanel<T>;
     for (int64_t f = 0; f < depth_; ++f) {
       const T* from = f < inputs ? packed_ + f * outputs : side_packed_ + (f - inputs) * outputs;
       T* to = kernel_ + f * kPanel<T>;
-      int64_t column = 0;
-      for (; column + kPanel<T> <= outputs; column += kPanel<T>, to += step)
+      int64_t column = slice_.start;
+      for (; column + kPanel<T> <= stop; column += kPanel<T>, to += step)
         CopyPadded(from + column, kPanel<T>, to);
-      if (column < outputs) CopyPadded(from + column, outputs - column, to);
+      if (column < stop) CopyPadded(from + column, stop - column, to);
     }
   }
 
@@ -90,11 +116,14 @@ class DenseWorker {
       for (int64_t k = 0; k < slots; ++k, ++line) {
         out_lines_[line] = out + (k * rows + row) * outputs;
         lines_[line] = main + (k * rows + row) * inputs;
-        if (side) side_lines_[line] = side + (k * rows + row) * c.side_inputs;
+        if (!side) continue;
+        side_lines_[line] = side + (k * rows + row) * c.side_inputs;
+        side_ranges_[line] = WithoutZerosAtTheEnds(side_lines_[line], c.side_inputs);
       }
       if (c.laplacian) {
         lines_[line] = RowOf(c.laplacian, c.batch, sample, row, inputs);
         side_lines_[line] = zeros_;
+        side_ranges_[line] = {c.side_inputs, 0};
         out_lines_[line++] = RowOf(c.out_laplacian, c.batch, sample, row, outputs);
       }
       if (is_bare_) continue;
@@ -114,7 +143,8 @@ class DenseWorker {
     const int64_t ahead = block_rows_ * inputs * (call_.rows > 1 ? 1 : call_.slots);
     const T *const *lines = lines_.data(), *const *side_lines = side_lines_.data();
     T *const *out_lines = out_lines_.data(), *product = product_;
-    const T* panel = kernel_ + column * depth_;
+    const Range* side_ranges = side_ranges_.data();
+    const T* panel = kernel_ + (column - slice_.start) * depth_;
     ForTiles<T>(count, columns, [=](int64_t line, auto& tile) FLAXLAP_INLINE_LAMBDA {
       // Memory works while the tile does: on this block's results, and on the next block's input.
       for (size_t m = 0; m < std::size(tile.sums); ++m) {
@@ -122,7 +152,12 @@ class DenseWorker {
         if (column < inputs) PrefetchPanel(lines[line + m], ahead + column);
       }
       tile.Add(lines + line, panel, kPanel<T>, 0, inputs);
-      if (side_inputs) tile.Add(side_lines + line, panel + inputs * kPanel<T>, kPanel<T>, 0, side_inputs);
+      if (side_inputs) {
+        Range live = side_ranges[line];
+        for (size_t m = 1; m < std::size(tile.sums); ++m)
+          live = {std::min(live.start, side_ranges[line + m].start), std::max(live.stop, side_ranges[line + m].stop)};
+        tile.Add(side_lines + line, panel + inputs * kPanel<T>, kPanel<T>, live.start, live.stop);
+      }
       if constexpr (kBare) {
         tile.Write(out_lines + line, column, columns);
       } else {
@@ -156,7 +191,9 @@ class DenseWorker {
   const bool is_bare_;  // the products are the results
   std::vector<const T*> lines_, side_lines_;
   std::vector<T*> out_lines_;
+  std::vector<Range> side_ranges_;
   std::vector<Row> rows_;
+  Range slice_;
   Scratch scratch_;
   T *kernel_, *product_, *zeros_;
   const T *packed_ = nullptr, *side_packed_ = nullptr;

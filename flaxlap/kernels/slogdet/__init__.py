@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from flaxlap.core.metric import HIGHEST
 from flaxlap.core.support import Shape
 from flaxlap.kernels.op import Op
-from flaxlap.kernels.weights import HIGHEST
 
 
 def invert(matrix: jax.Array) -> jax.Array:
