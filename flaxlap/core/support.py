@@ -54,14 +54,28 @@ def live_slots(index: Index) -> np.ndarray:
     return np.flatnonzero((index != DEAD).reshape(len(index), -1).any(axis=1))
 
 
+def _first_mentions(index: Index) -> Index:
+    """Each element's inputs once, in the slots in which they come first."""
+    order = np.argsort(index, axis=0, kind="stable")
+    ordered = np.take_along_axis(index, order, 0)
+    ordered[1:][ordered[1:] == ordered[:-1]] = DEAD
+    kept = np.empty_like(ordered)
+    np.put_along_axis(kept, order, ordered, 0)
+    return kept[live_slots(kept)]
+
+
 def distinct(index: Index) -> Index:
-    """Each element's inputs once, ascending, in as few slots as possible."""
+    """Each element's inputs once, in as few slots as possible."""
     last = np.iinfo(index.dtype).max
     ordered = np.sort(np.where(index == DEAD, last, index), axis=0)
     ordered[1:][ordered[1:] == ordered[:-1]] = last
     ordered.sort(axis=0)
     ordered = np.where(ordered == last, DEAD, ordered)
-    return ordered[live_slots(ordered)]
+    ordered = ordered[live_slots(ordered)]
+    # Sorting mixes a pair's slots for its row with those for its column, which a sum treats differently.
+    if len(varying_axes(index)) > 1 and len(kept := _first_mentions(index)) == len(ordered):
+        return kept[np.argsort(kept.reshape(len(kept), -1).sum(1), kind="stable")] if len(kept) else kept
+    return ordered
 
 
 def fold(index: Index, axes: Sequence[int]) -> Index:
