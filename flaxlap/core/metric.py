@@ -32,6 +32,10 @@ def _weigh(block: jax.Array, data: jax.Array) -> jax.Array:
     return contract(block, ["k", "l", *axes], data, ["l", *axes], ["k", *axes], data.dtype)
 
 
+def _lowered_size(term: Term, onto: Index) -> int:
+    return len(onto) * math.prod(np.broadcast_shapes(term.data.shape[1:], term.index.shape[1:], onto.shape[1:]))
+
+
 class Metric(abc.ABC):
     """A symmetric W over `size` inputs. Only the entries that two supports meet are touched."""
 
@@ -40,6 +44,10 @@ class Metric(abc.ABC):
     @abc.abstractmethod
     def lower(self, term: Term, onto: Index) -> jax.Array:
         """out[k, p] = sum_l W[onto[k, p], term.index[l, p]] term.data[l, p]; any value in dead slots."""
+
+    def cost(self, term: Term, onto: Index) -> int:
+        """Of `lower`, in operations."""
+        return term.width * _lowered_size(term, onto)
 
     def couples(self, a: Index, b: Index) -> bool:
         """False only if W is known to vanish between the two supports."""
@@ -86,6 +94,9 @@ class Diagonal(Metric):
         if self.entries is None:
             return data
         return data * _rows(self.entries, np.maximum(onto, 0)).astype(data.dtype)
+
+    def cost(self, term: Term, onto: Index) -> int:
+        return _lowered_size(term, onto)
 
     def couples(self, a: Index, b: Index) -> bool:
         return support.same(a, b) or bool((support.locate(*sorted((a, b), key=len)) != DEAD).any())

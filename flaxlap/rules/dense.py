@@ -21,6 +21,7 @@ from flaxlap.kernels.dense import product as product_op
 from flaxlap.rules import operands
 from flaxlap.rules.chain import Chain
 from flaxlap.rules.contraction import Contraction, is_full
+from flaxlap.rules.indexing import Gathered
 from flaxlap.rules.shapes import Joined, Repeated, rearranged
 
 # Writing a product to memory and reading it back costs about this many multiply-adds per element.
@@ -71,9 +72,19 @@ class _Block:
                 total += product.of_term(0, term, self.kernel)
         return total, add(laplacian, linear(self._times, waiting))
 
+    def all_derivatives(self) -> Derivatives:
+        if gathered := _repeated_rows(self.jet):
+            return gathered.of(*dataclasses.replace(self, jet=gathered.base).all_derivatives())
+        return self.derivatives(self.jet.jacobian.terms, True)
+
     def fills_rows(self, term: Term, rows: Shape) -> bool:
         """Whether `term` makes a plain matrix product, with a row for each row of the value."""
         return term.data.shape[1:] == (*rows, len(self.kernel)) and term.index.shape[-1] == 1
+
+
+def _repeated_rows(x: JetArray) -> Gathered | None:
+    """How `x` repeats the rows of another jet, as edges do those of their nodes, if it does."""
+    return x.recipe if x.is_pending and isinstance(x.recipe, Gathered) and x.recipe.repeats_rows else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -119,7 +130,7 @@ class Product:
     def derive(self) -> Derivatives:
         if fused := self._fuse(None):
             return fused
-        parts = [block.derivatives(block.jet.jacobian.terms, True) for block in self._blocks()]
+        parts = [block.all_derivatives() for block in self._blocks()]
         return sum((part[0] for part in parts), Jacobian(self.shape)), add(*(part[1] for part in parts))
 
     def derive_through(self, chain: Chain) -> Derivatives | None:
@@ -136,6 +147,8 @@ class Product:
         self, chain: Chain | None, residual: Term | None = None, scale: MaybeArray = None
     ) -> Derivatives | None:
         blocks = self._blocks()
+        if any(_repeated_rows(block.jet) for block in blocks):
+            return None
         terms = {block: block.jet.jacobian.terms for block in blocks}
         heavy = {
             block: full

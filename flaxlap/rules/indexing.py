@@ -3,6 +3,9 @@
 With positions that are only known at run time, the generic linear rule applies.
 """
 
+import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +16,7 @@ import numpy as np
 from flaxlap import _compat
 from flaxlap.core import support
 from flaxlap.core.jacobian import Jacobian
-from flaxlap.core.jet import JetArray, is_jet, linear
+from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, is_jet, linear
 from flaxlap.core.registry import Call, rule_for
 from flaxlap.core.support import DEAD, Index, Shape
 from flaxlap.core.term import Term, expand, tidy
@@ -30,40 +33,67 @@ def _on_host(fn: Callable[..., Any], *args: Any) -> np.ndarray:
         return np.asarray(jax.jit(fn)(*args))
 
 
-def _gather(call: Call, operand: Any, positions: Any, fill: Any) -> Any:
-    """The call's gather, on an operand that may have size 1 along axes that are taken whole."""
-    sizes = tuple(min(size, stored) for size, stored in zip(call.params["slice_sizes"], operand.shape))
-    return _compat.bind(
-        call.primitive, [operand, positions], call.params | {"slice_sizes": sizes, "fill_value": fill}
-    )
-
-
 def _whole_axes(call: Call) -> list[tuple[Any, ...]]:
     """The ties of window axes that are taken whole; arrays need not be stored along them."""
     numbers = call.params["dimension_numbers"]
     return [tie for tie in axes.ties_of(call.equation) if tie[0] not in numbers.operand_batching_dims]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gathered:
+    """Picked elements of `base`. A matrix product that would meet its rows many times takes `base` first."""
+
+    base: JetArray
+    call: Call
+    shape: Shape
+
+    @property
+    def inputs(self) -> list[JetArray]:
+        return [self.base]
+
+    @property
+    def repeats_rows(self) -> bool:
+        keeps_rows = (self.base.ndim - 1, None, len(self.shape) - 1) in _whole_axes(self.call)
+        return keeps_rows and math.prod(self.shape) > self.base.value.size
+
+    def derive(self) -> Derivatives:
+        return self.of(*self.base.derivatives)
+
+    def of(self, jacobian: Jacobian, laplacian: MaybeArray) -> Derivatives:
+        """The same picks from these derivatives. With `repeats_rows`, their rows may have another length."""
+        call, shape, positions = self.call, jacobian.shape, self.call.args[1]
+        sizes, out = tuple(call.params["slice_sizes"]), self.shape
+        if shape != self.base.shape:
+            sizes, out = (*sizes[:-1], shape[-1]), (*out[:-1], shape[-1])
+
+        def gather(operand: Any, positions: Any = positions, fill: int = 0) -> Any:
+            # The operand may have size 1 along axes that are taken whole.
+            params = call.params | {"slice_sizes": tuple(map(min, sizes, operand.shape)), "fill_value": fill}
+            return _compat.bind(call.primitive, [operand, positions], params)
+
+        moved = set(range(len(shape))) - {tie[0] for tie in _whole_axes(call)}
+        terms = []
+        for term in jacobian.terms:
+            if support.is_uniform(term.index):
+                index = term.index.reshape(-1, *[1] * len(out))
+            else:
+                pick = functools.partial(gather, positions=call.context.constants.value(positions), fill=DEAD)
+                index = _on_host(jax.vmap(pick), expand(term.index, shape, moved).astype(np.int32))
+            terms += tidy(jax.vmap(gather)(term.expanded(shape, moved)), index.astype(int))
+        return Jacobian.of(out, terms), linear(gather, laplacian)
+
+
 @rule_for("gather")
 def gather(call: Call) -> Any:
     x, positions = call.args
-    sparse = any(not support.is_uniform(term.index) for term in x.jacobian.terms)
-    known = _known(call, [positions]) if sparse else [positions]
-    value = call.primal()
-    if known is None or not value.size:
+    known = call.context.constants.is_known(positions)
+    if not known and not all(support.is_uniform(term.index) for term in x.jacobian.terms):
         return NotImplemented
-    moved = set(range(x.ndim)) - {tie[0] for tie in _whole_axes(call)}
-    terms = []
-    for term in x.jacobian.terms:
-        data = jax.vmap(lambda data: _gather(call, data, positions, 0))(term.expanded(x.shape, moved))
-        if support.is_uniform(term.index):
-            index = term.index.reshape(-1, *[1] * value.ndim)
-        else:
-            pick = jax.vmap(lambda index: _gather(call, index, known[0], DEAD))
-            index = _on_host(pick, expand(term.index, x.shape, moved).astype(np.int32))
-        terms += tidy(data, index.astype(int))
-    laplacian = linear(lambda lap: _gather(call, lap, positions, 0), x.laplacian)
-    return JetArray(value, (Jacobian.of(value.shape, terms), laplacian))
+    value = call.primal()
+    if not value.size:
+        return NotImplemented
+    recipe = Gathered(x, call, value.shape)
+    return JetArray(value, recipe if known else recipe.derive())
 
 
 def _clamped_starts(call: Call, starts: list[Any], outer: Shape, inner: Shape) -> list[int] | None:

@@ -95,7 +95,9 @@ class Tasks {
 // Where a row of `size` elements starts; null for an absent operand.
 template <class T>
 FLAXLAP_INLINE T* RowOf(const Batched<T>& array, const Batch& batch, int64_t sample, int64_t row, int64_t size) {
-  return array ? array.at(batch, sample) + (array.shared ? 0 : row * size) : nullptr;
+  if (!array) return nullptr;
+  T* start = batch.rank > 1 ? array.at(batch, sample) : array.data + sample * array.strides[0];
+  return array.shared ? start : start + row * size;
 }
 
 // Aligned memory that a thread keeps between calls. One thread has one Scratch at a time.

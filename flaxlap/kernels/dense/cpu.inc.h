@@ -74,8 +74,8 @@ class DenseWorker {
   }
 
   bool HasPackedKernel(int64_t sample) const {
-    return packed_ == call_.kernel.at(call_.batch, sample) &&
-           side_packed_ == call_.side_kernel.at(call_.batch, sample);
+    return packed_ == RowOf(call_.kernel, call_.batch, sample, 0, 0) &&
+           side_packed_ == RowOf(call_.side_kernel, call_.batch, sample, 0, 0);
   }
 
   // Panel by panel, so that a tile reads it contiguously.
@@ -110,8 +110,8 @@ class DenseWorker {
   void ListLines(int64_t sample, int64_t start, int64_t count, int64_t line) {
     const DenseCall<T>& c = call_;
     const int64_t slots = c.slots, rows = c.rows, inputs = c.inputs, outputs = c.outputs;
-    const T *main = c.jacobian.at(c.batch, sample), *side = c.side_jacobian.at(c.batch, sample);
-    T* out = c.out_jacobian.at(c.batch, sample);
+    const T *main = RowOf(c.jacobian, c.batch, sample, 0, 0), *side = RowOf(c.side_jacobian, c.batch, sample, 0, 0);
+    T* out = RowOf(c.out_jacobian, c.batch, sample, 0, 0);
     for (int64_t row = start; row < start + count; ++row) {
       for (int64_t k = 0; k < slots; ++k, ++line) {
         out_lines_[line] = out + (k * rows + row) * outputs;
