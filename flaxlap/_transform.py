@@ -128,7 +128,9 @@ def evaluate(
         ]
         count = found["value"].num_leaves
         wanted = [i < count for i in range(len(jaxpr.out_avals))]
-        outputs = interpreter.run(jaxpr, seeds, Context(metric, kernels, observer=observer), wanted)
+        outputs = interpreter.run_to_the_end(
+            jaxpr, seeds, Context(metric, kernels, observer=observer), wanted
+        )
         results = [y if isinstance(y, JetArray) else jnp.asarray(y) for y in outputs[:count]]
         finished = [_finish(y, inputs, factor) for y in results]
 
@@ -139,7 +141,7 @@ def evaluate(
         ]
     jacobians = [jax.tree.unflatten(input_tree, blocks) for blocks, _ in finished]
     jet = Jet(*(jax.tree.unflatten(found["value"], part) for part in (values, jacobians, laplacians)))
-    return (jet, found["aux"]([*map(value_of, outputs[count:])])) if has_aux else jet
+    return (jet, found["aux"](outputs[count:])) if has_aux else jet
 
 
 def forward_laplacian(

@@ -211,6 +211,37 @@ def attention(rng, x, y):
 
 
 @step
+def spelled_attention(rng, x, y):
+    n, m, h, d = rng.integers(1, 4, 4)
+    q, k, v = fitted(x, (n, h, d)), jnp.cos(fitted(y, (m, h, d))), fitted(jnp.sin(x), (m, h, 2))
+    order = "".join(rng.permutation(list("hij")))
+    scores = jnp.einsum(f"ihd,jhd->{order}", q, k)
+    for _ in range(rng.integers(4)):
+        changes = [lambda s: s / 2, lambda s: 1 - s, lambda s: partner(rng, s, y) - s, jnp.sin]
+        scores = pick(rng, [*changes, lambda s: jnp.where(rng.random(s.shape) < 0.7, s, -3.0)])(scores)
+    weights = jax.nn.softmax(scores, order.index(pick(rng, "jjjjih")))
+    return jnp.einsum(f"{order},jhe->{pick(rng, ['ihe', 'hei'])}", weights, v)
+
+
+@step
+def residual_blocks(rng, x, y):
+    h = jnp.sin(x.reshape(len(x), -1) @ rng.normal(size=(x.size // len(x), 8)))
+    for _ in range(2):
+        activation = pick(rng, [jnp.tanh, jax.nn.relu, lambda v: v, lambda v: v * partner(rng, v, y)])
+        h = pick(rng, [jnp.add, jnp.subtract])(h, activation(h @ rng.normal(size=(8, 8)) / 3 + 0.1))
+        h = pick(rng, [lambda v: v, lambda v: v / 2, lambda v: v * jnp.cos(v.mean(-1, keepdims=True))])(h)
+    return h
+
+
+@step
+def messages(rng, x, y):
+    h = jnp.sin(x.reshape(len(x), -1) @ rng.normal(size=(x.size // len(x), 8)))
+    source, target = rng.integers(len(h), size=(2, int(rng.integers(1, 7))))
+    edges = jnp.concatenate([h[source], h[target], fitted(y, (len(source), 1))], -1)
+    return jax.ops.segment_sum(jnp.tanh(edges @ rng.normal(size=(17, 8)) / 3), target, len(h))
+
+
+@step
 def window(rng, x, y):
     rows = x.reshape(1, 1, -1)
     if rng.random() < 0.5:

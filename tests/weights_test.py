@@ -141,3 +141,27 @@ def test_no_restart_before_a_collective():
 def test_sparse_weights_with_narrow_indices():
     weights = sparse.BCOO((jnp.array([2.0]), jnp.array([[3, 3]], jnp.uint8)), shape=(256, 256))
     assert jax.jit(flaxlap.forward_laplacian(lambda x: x @ x, weights=weights))(jnp.ones(256)).laplacian == 4
+
+
+def test_gradient_by_weights_ignores_poles_that_an_index_drops():
+    def coulomb(r):
+        return jnp.sum((1 / jnp.linalg.norm(r[:, None] - r[None], axis=-1))[np.triu_indices(len(r), 1)])
+
+    x = normal(0, 3, 2)
+    by_weights = jax.grad(lambda w: flaxlap.forward_laplacian(coulomb, weights=w)(x).laplacian)
+    assert_close(by_weights(np.eye(6)), jax.jacfwd(jax.jacfwd(coulomb))(x).reshape(6, 6))
+
+
+def test_restart_at_a_narrow_layer_drops_nan_columns():
+    kernel = normal(1, 12, 4)
+    kernel[:, 1] = np.nan
+
+    def fn(x, keep=np.arange(4) != 1):
+        h = jnp.where(keep, jnp.sin(x) @ kernel, 0.5)
+        return jnp.tanh(jnp.tanh(h) @ normal(2, 4, 4)) @ normal(3, 4, 2)
+
+    x = normal(0, 12)
+    assert flaxlap.explain(fn, x).rows[-1].width == 4
+    assert_matches_oracle(fn, x, weights=indefinite(x))
+    jet = flaxlap.forward_laplacian(lambda x: fn(x, True))(x)
+    assert np.isnan(jet.jacobian).all() and np.isnan(jet.laplacian).all()

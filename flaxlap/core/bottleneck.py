@@ -17,7 +17,7 @@ from flaxlap.core.context import Context
 from flaxlap.core.jacobian import Jacobian
 from flaxlap.core.jet import JetArray
 from flaxlap.core.metric import HIGHEST, Dense
-from flaxlap.core.term import Term
+from flaxlap.core.term import Term, masked
 
 # Carrying G costs about as much as the products themselves, so a restart must halve the width.
 _MIN_NARROWING = 2
@@ -75,9 +75,12 @@ def find(jet: JetArray, ahead: Sequence[_compat.Equation], context: Context) -> 
     if len(jet.jacobian.cover(range(jet.ndim))) < _MIN_NARROWING * size or _communicates(ahead):
         return None
     term = jet.jacobian.reshape((size,)).single([0])
-    term = term.with_data(term.expanded((size,)))
+    # An entry that has no finite derivative takes its NaN along in the seed, where it can still be dropped.
+    sound = jnp.isfinite(term.data).any(0, keepdims=True)
+    term = term.with_data(masked(term.expanded((size,)), sound))
     assert support.is_uniform(term.index)
     lowered = context.metric.lower(term, term.index)
     gram = jax.lax.dot_general(term.data, lowered, (((0,), (0,)), ((), ())), precision=HIGHEST)
-    seed = JetArray(jet.value, (Jacobian.identity(jet.shape, jet.dtype, 0), jet.laplacian))
+    slopes = jnp.broadcast_to(jnp.where(sound, 1, jnp.nan), (1, size)).astype(jet.dtype).reshape(jet.shape)
+    seed = JetArray(jet.value, (Jacobian.identity(jet.shape, jet.dtype, 0).scale(slopes), jet.laplacian))
     return Restart(seed, context.replace(metric=Dense(size, gram)), term)

@@ -132,6 +132,13 @@ def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool
     return outputs
 
 
+def run_to_the_end(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool]) -> list[Any]:
+    """The same, with nothing left pending, and with arrays for the outputs that are not wanted."""
+    outputs = [x if want else value_of(x) for x, want in zip(run(jaxpr, args, context, wanted), wanted)]
+    with context.liveness.entering(lambda _: filter(is_jet, outputs)):
+        return settled(outputs)
+
+
 def trace(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[_compat.Jaxpr, Any]:
     """`fn` as a jaxpr of the jets among the leaves of `args`, and the tree of its result."""
     leaves, tree = jax.tree.flatten(args)

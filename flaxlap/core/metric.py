@@ -33,7 +33,9 @@ def _weigh(block: jax.Array, data: jax.Array) -> jax.Array:
 
 
 def _lowered_size(term: Term, onto: Index) -> int:
-    return len(onto) * math.prod(np.broadcast_shapes(term.data.shape[1:], term.index.shape[1:], onto.shape[1:]))
+    return len(onto) * math.prod(
+        np.broadcast_shapes(term.data.shape[1:], term.index.shape[1:], onto.shape[1:])
+    )
 
 
 class Metric(abc.ABC):

@@ -37,6 +37,11 @@ sanitized_binary(
     out = "libflaxlap_cpu_asan.so",
     srcs = CPU_SRCS,
     hdrs = CPU_HDRS,
+    # Any machine can then test the widest vectors, and ASan sees their partial loads and stores.
+    copts = [
+        "-DFLAXLAP_EMULATE_AVX512",
+        "-Wno-psabi",
+    ],
     sanitizers = "address,undefined",
 )
 

@@ -85,7 +85,7 @@ class Site:
             return f"no {platform} kernel library"
         if platform not in self.op.accepts:
             return f"no {platform} kernel"
-        dtypes = {aval.dtype for aval in avals} - {np.dtype(bool)}
+        dtypes = {aval.dtype for aval in avals} - {np.dtype(bool), np.dtype("int32")}
         if dtypes not in ({np.dtype("float32")}, {np.dtype("float64")}):
             return "dtype " + " and ".join(sorted(map(str, dtypes)))
         if self.batch_rank > MAX_BATCH_RANK:

@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <optional>
 #include <string>
+#include <type_traits>
 
 #include "flaxlap/kernels/batched.h"
 #include "xla/ffi/api/ffi.h"
@@ -90,6 +91,7 @@ class Reader {
 
   template <class U>
   static constexpr ffi::DataType TypeOf() {
+    if (std::is_same_v<U, const int32_t>) return ffi::S32;
     return sizeof(U) == 1 ? ffi::PRED : sizeof(U) == 4 ? ffi::F32 : ffi::F64;
   }
 

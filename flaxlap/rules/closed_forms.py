@@ -152,5 +152,6 @@ def attention(call: Call) -> Any:
     query, key, value, bias, mask = _batched(*call.values)
     probabilities = _probabilities(query, key, bias, mask)
     hides = math.prod(mask.shape[-3:]) > 1 or not np.all(call.context.constants.value(call.args[4]))
-    derivatives = attention_derivatives(call.context, probabilities, *call.args[:4], mask if hides else None)
+    q, k, v, b, _ = call.args
+    derivatives = attention_derivatives(call.context, probabilities, q, k, v, b, mask if hides else None)
     return NotImplemented if derivatives is None else JetArray(_mix(probabilities, value), derivatives)

@@ -168,7 +168,9 @@ class Contraction:
             right = right.constant_along(i for i, x in enumerate(axes) if x not in self.labels[0])
             spreads = True, False
         if any(spreads):
-            kept_term, moved = min((left, right), (right, left), key=lambda pair: metric.cost(pair[1], pair[0].index))
+            kept_term, moved = min(
+                (left, right), (right, left), key=lambda pair: metric.cost(pair[1], pair[0].index)
+            )
         else:
             kept_term, moved = metric.choose_side(left, right)
         lowered = metric.lower(moved, kept_term.index)

@@ -87,7 +87,7 @@ def scan(call: Call) -> Any:
 
     def step(carry: list[Any], row: Sequence[Packed], context: Context) -> list[Any]:
         inputs = [*settled(consts), *carry, *unpack(row_layouts, row)]
-        return _only(wanted, interpreter.run(p["jaxpr"], inputs, context, wanted))
+        return interpreter.run_to_the_end(p["jaxpr"], inputs, context, wanted)
 
     def trial(carry: list[Any], context: Context, rows: list[Packed]) -> list[Any]:
         row = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, 0, keepdims=False), rows)
@@ -125,7 +125,7 @@ def while_loop(call: Call) -> Any:
         ]
 
     def step(carry: list[Any], context: Context) -> list[Any]:
-        new = _only(wanted, interpreter.run(p["body_jaxpr"], [*settled(consts), *carry], context, wanted))
+        new = interpreter.run_to_the_end(p["body_jaxpr"], [*settled(consts), *carry], context, wanted)
         # Under vmap there is a condition for each sample.
         return (
             interpreter.apply(freeze_finished, context, carry, new)
@@ -154,7 +154,7 @@ def cond(call: Call) -> Any:
     outer = call.context.replace(metric=jax.tree.map(vary, call.context.metric))
 
     def branch(jaxpr: Any, context: Context) -> list[Any]:
-        return _only(call.wanted, interpreter.run(jaxpr, settled(args), context, call.wanted))
+        return interpreter.run_to_the_end(jaxpr, settled(args), context, call.wanted)
 
     quiet, layouts = outer.replace(observer=None), [Layout()] * len(call.wanted)
     for jaxpr in call.params["branches"]:
@@ -176,7 +176,7 @@ def checkpoint(call: Call) -> Any:
     layouts: list[Layout] = []
 
     def body() -> list[Packed]:
-        results = _only(call.wanted, interpreter.run(call.params["jaxpr"], args, call.context, call.wanted))
+        results = interpreter.run_to_the_end(call.params["jaxpr"], args, call.context, call.wanted)
         layouts[:] = map(Layout.of, results)
         return pack(layouts, results)
 
@@ -203,9 +203,7 @@ def shard_map(call: Call) -> Any:
 
     def body(packed: list[Packed], metric: Any) -> list[Packed]:
         context = call.context.replace(metric=metric)
-        results = _only(
-            call.wanted, interpreter.run(p["jaxpr"], unpack(inputs, packed), context, call.wanted)
-        )
+        results = interpreter.run_to_the_end(p["jaxpr"], unpack(inputs, packed), context, call.wanted)
         outputs[:] = [Layout.of(y, _split_axes(spec)) for y, spec in zip(results, p["out_specs"])]
         return pack(outputs, results)
 

@@ -31,7 +31,15 @@ def _by_reverse_mode(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: A
     return jax.linear_transpose(pull, results)((tangents,))[0]
 
 
-def _second_order(fn: Differentiable, values: Arrays) -> tuple[TangentMap, Derivative, _compat.Jaxpr]:
+def _tangent_map(fn: Differentiable, mode: Derivative) -> TangentMap:
+    return functools.partial(mode, lambda x: fn(*x))
+
+
+def _both_derivatives(tangents_of: TangentMap, second: Derivative, x: Arrays, u: Arrays, v: Arrays) -> Any:
+    return tangents_of(x, v), second(lambda y: tangents_of(y, v), x, u)
+
+
+def _second_order(fn: Differentiable, values: Arrays) -> tuple[Derivative, Derivative, _compat.Jaxpr]:
     """How to take the first and the second derivative, and both as a jaxpr of values and two tangents.
 
     Forward mode comes first, since only it passes a while loop. It fails where a custom_vjp is called.
@@ -43,17 +51,11 @@ def _second_order(fn: Differentiable, values: Arrays) -> tuple[TangentMap, Deriv
     ]
     failures: list[Exception] = []
     for first, second in modes:
-        tangents_of = functools.partial(first, lambda x: fn(*x))
-
-        def both(
-            x: Arrays, u: Arrays, v: Arrays, tangents_of: Any = tangents_of, second: Any = second
-        ) -> Any:
-            return tangents_of(x, v), second(lambda y: tangents_of(y, v), x, u)
-
+        both = functools.partial(_both_derivatives, _tangent_map(fn, first), second)
         try:
             program = jax.make_jaxpr(both)(values, values, values)
             if not _compat.holds(program, "custom_lin"):  # stands for a jvp that does not exist
-                return tangents_of, second, program
+                return first, second, program
         except DERIVATIVE_FAILURES as failure:
             failures.append(failure)
     raise failures[0]
@@ -103,14 +105,14 @@ def custom_derivative(call: Call) -> Any:
             f"{call.where}. Its rule gives no derivative by that value. Pass the value as an argument."
         )
     try:
-        tangents_of, bend, program = _second_order(fn, [jet.value for jet in jets])
-        forward = getattr(tangents_of, "func", None) is by_forward_mode
+        first, bend, program = _second_order(fn, [jet.value for jet in jets])
+        forward = first is by_forward_mode
         ties = _ties(program, len(jets), len(fn.varying))
         results = [fn.results[i] for i in fn.varying]
         elementwise = forward and len(results) == 1 and _is_elementwise([*jets, *results], ties)
         if elementwise and (chains := shared_chains(jets, call.context)):
             return _extend_chain(fn, chains, program)
-        return fn.push_forward(tangents_of, ties, bend)
+        return fn.push_forward(_tangent_map(fn, first), ties, bend)
     except errors.Error:
         raise
     except DERIVATIVE_FAILURES as cause:

@@ -182,7 +182,7 @@ class Product:
             side_kernel=jnp.concatenate([block.kernel for block in sides]) if sides else None,
             jacobian_offset=self._offset([term for part in light for term in part[0].terms], index),
             laplacian_offset=operands.as_rows(add(*(part[1] for part in light)), self.shape),
-            residual=residual and operands.slots_by_rows(residual.data, self.shape),
+            residual=None if residual is None else operands.slots_by_rows(residual.data, self.shape),
             residual_scale=scale,
             **activation,
         )

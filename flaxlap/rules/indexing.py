@@ -5,8 +5,9 @@ With positions that are only known at run time, the generic linear rule applies.
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,9 +19,12 @@ from flaxlap.core import support
 from flaxlap.core.jacobian import Jacobian
 from flaxlap.core.jet import Derivatives, JetArray, MaybeArray, is_jet, linear
 from flaxlap.core.registry import Call, rule_for
+from flaxlap.core.reshape import reshape
 from flaxlap.core.support import DEAD, Index, Shape
 from flaxlap.core.term import Term, expand, tidy
-from flaxlap.rules import axes, families
+from flaxlap.kernels.row_sums import row_sums
+from flaxlap.rules import axes, families, operands
+from flaxlap.rules.chain import Chain, chain_of
 
 
 def _known(call: Call, arrays: list[Any]) -> list[Any] | None:
@@ -37,6 +41,26 @@ def _whole_axes(call: Call) -> list[tuple[Any, ...]]:
     """The ties of window axes that are taken whole; arrays need not be stored along them."""
     numbers = call.params["dimension_numbers"]
     return [tie for tie in axes.ties_of(call.equation) if tie[0] not in numbers.operand_batching_dims]
+
+
+def _row_rank(pairs: Sequence[tuple[Any, Any]], source: Shape, target: Shape) -> int:
+    """How many last axes go whole from `source` to `target`, by the `pairs` of such axes."""
+    return next(n for n in itertools.count() if (len(source) - n - 1, len(target) - n - 1) not in pairs)
+
+
+def _summed_rows(data: jax.Array, rank: int, table: np.ndarray, call: Call) -> jax.Array:
+    """For data[K, *sources, *row] with `rank` axes in a row, and table[*results, M] of flat sources."""
+    row = data.shape[data.ndim - rank :]
+    (out,) = row_sums(
+        call.context.kernels,
+        jacobian=reshape(data, (len(data), data.size // len(data) // math.prod(row), math.prod(row))),
+        table=jnp.asarray(table.reshape(-1, table.shape[-1]), jnp.int32),
+    )
+    return reshape(out, (len(data), *table.shape[:-1], *row))
+
+
+def _has_long_rows(data: jax.Array, rank: int) -> bool:
+    return math.prod(data.shape[data.ndim - rank :]) >= operands.MIN_FEATURES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,14 +96,30 @@ class Gathered:
             return _compat.bind(call.primitive, [operand, positions], params)
 
         moved = set(range(len(shape))) - {tie[0] for tie in _whole_axes(call)}
+        rank = _row_rank([(tie[0], tie[2]) for tie in _whole_axes(call)], shape, out)
+        constants = call.context.constants
+
+        @functools.cache
+        def table() -> np.ndarray:
+            numbers = np.arange(math.prod(shape[:-rank]), dtype=np.int32).reshape(shape[:-rank] + (1,) * rank)
+            picked = _on_host(
+                functools.partial(gather, positions=constants.value(positions), fill=DEAD), numbers
+            )
+            return picked.reshape(*out[:-rank], 1)
+
+        def picked(term: Term) -> jax.Array:
+            if constants.is_known(positions) and _has_long_rows(term.data, rank):
+                return _summed_rows(term.expanded(shape, range(len(shape) - rank)), rank, table(), call)
+            return jax.vmap(gather)(term.expanded(shape, moved))
+
         terms = []
         for term in jacobian.terms:
             if support.is_uniform(term.index):
                 index = term.index.reshape(-1, *[1] * len(out))
             else:
-                pick = functools.partial(gather, positions=call.context.constants.value(positions), fill=DEAD)
+                pick = functools.partial(gather, positions=constants.value(positions), fill=DEAD)
                 index = _on_host(jax.vmap(pick), expand(term.index, shape, moved).astype(np.int32))
-            terms += tidy(jax.vmap(gather)(term.expanded(shape, moved)), index.astype(int))
+            terms += tidy(picked(term), index.astype(int))
         return Jacobian.of(out, terms), linear(gather, laplacian)
 
 
@@ -92,8 +132,20 @@ def gather(call: Call) -> Any:
     value = call.primal()
     if not value.size:
         return NotImplemented
-    recipe = Gathered(x, call, value.shape)
-    return JetArray(value, recipe if known else recipe.derive())
+    if not known:
+        return JetArray(value, Gathered(x, call, value.shape).derive())
+    chain = chain_of(x, call.context)
+    if chain.second is None or not chain.has_shape_of_base or value.size >= x.value.size:
+        return JetArray(value, Gathered(x, call, value.shape))
+
+    def pick(array: jax.Array) -> jax.Array:
+        params = call.params | {"fill_value": 0}
+        return _compat.bind(call.primitive, [jnp.broadcast_to(array, x.shape), positions], params)
+
+    # Picking before the function is less work, and its poles among the other entries never meet W.
+    base = JetArray(pick(chain.base.value), Gathered(chain.base, call, value.shape))
+    parts = (linear(pick, part) for part in (chain.first, chain.second, chain.keep))
+    return JetArray(value, Chain(base, call.context, *parts))
 
 
 def _clamped_starts(call: Call, starts: list[Any], outer: Shape, inner: Shape) -> list[int] | None:
@@ -145,6 +197,19 @@ def _targets(call: Call, known: list[np.ndarray], shape: Shape, update_shape: Sh
     return _on_host(find)
 
 
+def _senders(call: Call, known: list[np.ndarray], rank: int) -> np.ndarray | None:
+    """For each row of a scatter's result, the rows of the updates that it receives, padded with DEAD.
+
+    None if a few rows receive so many that the table would be mostly padding.
+    """
+    shape, update_shape = (call.args[i].shape[:-rank] for i in (0, 2))
+    targets = _targets(call, known, shape + (1,) * rank, update_shape + (1,) * rank).ravel()
+    counts = np.bincount(targets[targets != DEAD], minlength=math.prod(shape))
+    if counts.max() * len(counts) > 2 * (len(targets) + len(counts)):
+        return None
+    return np.moveaxis(_received(np.arange(len(targets))[None], targets, shape), 0, -1)
+
+
 @rule_for("dynamic_update_slice", *(families.SCATTERS - {"scatter-mul"}))
 def scatter(call: Call) -> Any:
     """Each element depends on its old inputs and on those of the updates that it receives."""
@@ -159,6 +224,17 @@ def scatter(call: Call) -> Any:
     def tangent(at: int) -> Callable[[jax.Array], jax.Array]:
         x = call.values
         return lambda t: jax.jvp(lambda v: call.bind(*x[:at], v, *x[at + 1 :]), (x[at],), (t,))[1]
+
+    adds = call.primitive.name == "scatter-add"
+    rank = (
+        _row_rank([(tie[2], tie[0]) for tie in _whole_axes(call)], update.shape, value.shape) if adds else 0
+    )
+    senders = functools.cache(lambda: _senders(call, known, rank))
+
+    def placed(data: jax.Array) -> jax.Array:
+        if _has_long_rows(data, rank) and (table := senders()) is not None:
+            return _summed_rows(data, rank, table, call)
+        return jax.vmap(tangent(update_at))(data)
 
     terms = []
     if is_jet(operand):
@@ -175,7 +251,7 @@ def scatter(call: Call) -> Any:
             index = _received(term.index, targets, shape)
             wanted = np.where(targets == DEAD, DEAD, index.reshape(len(index), -1)[:, targets])
             term = Term(term.onto(wanted), wanted)
-        terms += tidy(jax.vmap(tangent(update_at))(term.expanded(update.shape)), index)
+        terms += tidy(placed(term.expanded(update.shape)), index)
 
     laplacian = None
     if any(jet.laplacian is not None for jet in call.jets):

@@ -8,7 +8,9 @@ from flaxlap.kernels.attention import attention
 from flaxlap.kernels.dense import dense, product
 from flaxlap.kernels.elementwise import elementwise
 from flaxlap.kernels.grouped import grouped
+from flaxlap.kernels.inner import inner
 from flaxlap.kernels.norm import layer_norm, rms_norm
+from flaxlap.kernels.row_sums import row_sums
 from flaxlap.kernels.slogdet import slogdet
 
 # Each operand's axes, by letter. "1" replaces the letter of an axis that the operand shares.
@@ -16,9 +18,11 @@ _ACTIVATION = dict(first="ro", second="ro", keep="ro", diagonal="rk", gram="rkk"
 _NORM = dict(jacobian="kro", unit="ro", inverse="r1", laplacian="ro", scale="ro", diagonal="rk")
 AXES = {
     dense: dict(jacobian="krf", kernel="fo", laplacian="rf", side_jacobian="kre", side_kernel="eo")
-    | dict(jacobian_offset="kro", laplacian_offset="ro", **_ACTIVATION),
+    | dict(jacobian_offset="kro", laplacian_offset="ro", residual="kro", residual_scale="", **_ACTIVATION),
     product: dict(rows="rf", kernel="fo"),
     grouped: dict(jacobian="kgf", kernel="gfo"),
+    inner: dict(left="kro", right="kro"),
+    row_sums: dict(jacobian="knf", table="rm"),
     elementwise: dict(jacobian="kro", laplacian="ro", offset="kro", **_ACTIVATION),
     layer_norm: _NORM,
     rms_norm: _NORM,
@@ -31,6 +35,8 @@ AXES = {
 _REQUIRED = {
     dense: 2,
     grouped: 2,
+    inner: 2,
+    row_sums: 2,
     product: 2,
     elementwise: 2,
     layer_norm: 3,
@@ -52,6 +58,16 @@ CASES = {
     ),
     "dense_gram": (dense, dict(k=23, r=3, f=9, o=21), "laplacian jacobian_offset first second gram"),
     "dense_many_slots": (dense, dict(k=203, r=2, f=40, o=67), "first second gram:r"),
+    "dense_residual": (dense, dict(k=5, r=3, f=12, o=41), "laplacian residual"),
+    "dense_scaled_residual": (dense, dict(k=4, r=9, f=7, o=70), "first second keep residual residual_scale"),
+    "dense_sparse_side": (dense, dict(k=29, r=2, f=5, e=45, o=19), "laplacian side_jacobian side_kernel"),
+    "dense_split_by_columns": (dense, dict(k=6, r=3, f=150, o=203), "laplacian first second jacobian_offset"),
+    "product_split_by_columns": (product, dict(r=19, f=170, o=131), ""),
+    "inner": (inner, dict(k=11, r=3, o=37), ""),
+    "inner_repeated": (inner, dict(k=4, r=5, o=64), "right:o"),
+    "row_sums_gather": (row_sums, dict(k=3, n=5, r=9, m=1, f=16), ""),
+    "row_sums_segments": (row_sums, dict(k=4, n=5, r=3, m=6, f=43), ""),
+    "grouped_many": (grouped, dict(k=7, g=150, f=8, o=8), ""),
     "product": (product, dict(r=131, f=23, o=50), ""),
     "grouped_ragged": (grouped, dict(k=13, g=5, f=7, o=21), ""),
     "grouped_whole": (grouped, dict(k=3, g=2, f=8, o=16), ""),
@@ -87,6 +103,11 @@ def _draw(rng, name, shape):
     x = rng.normal(size=shape)
     if name in ("keep", "mask"):
         return x > -0.5
+    if name == "table":  # some entries lie outside the rows
+        return rng.integers(-2, 7, shape, np.int32)
+    if name == "side_jacobian":  # runs of zeros at both ends, as padding leaves them
+        place = np.arange(shape[-1]) / shape[-1] - np.linspace(-0.3, 1.3, shape[-3])[:, None, None]
+        return x * (abs(place) < 0.25)
     if name == "gram":
         return x + x.swapaxes(-1, -2)
     if name == "probabilities":
@@ -105,7 +126,7 @@ def operands(case, dtype, batch=(), shared=()):
         name, _, collapsed = word.partition(":")
         shape = tuple(1 if axis in ("1", collapsed) else sizes[axis] for axis in AXES[op][name])
         x = _draw(rng, name, shape if name in shared else batch + shape)
-        arrays[name] = x if x.dtype == bool else x.astype(dtype)
+        arrays[name] = x.astype(dtype) if x.dtype.kind == "f" else x
     return op, arrays
 
 
@@ -119,7 +140,7 @@ def mapped(fn, arrays, rank=0, shared=()):
 
 def reference(op, arrays, rank=0, shared=()):
     """In float64."""
-    wide = {name: x if x.dtype == bool else jnp.asarray(x, jnp.float64) for name, x in arrays.items()}
+    wide = {name: jnp.asarray(x, jnp.float64) if x.dtype.kind == "f" else x for name, x in arrays.items()}
     return mapped(op.reference, wide, rank, shared)(wide)
 
 

@@ -1,4 +1,4 @@
-// The kernels for AVX-512.
+// The kernels for AVX-512. With FLAXLAP_EMULATE_AVX512, for tests, the same vectors and tiles need only AVX2.
 #include "flaxlap/kernels/cpu/workers.h"
 
 #ifdef __x86_64__
@@ -7,6 +7,8 @@
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx512f,avx512dq,avx512vl,avx2,fma"))), \
                              apply_to = function)
+#elif defined(FLAXLAP_EMULATE_AVX512)
+#pragma GCC target("avx2,fma")
 #else
 #pragma GCC target("avx512f,avx512dq,avx512vl,avx2,fma")
 #endif
@@ -16,6 +18,9 @@ namespace flaxlap::cpu::avx512 {
 constexpr int kVectorBytes = 64;
 constexpr int kTileVectors = 4;  // 24 of the 32 registers hold sums
 
+#ifdef FLAXLAP_EMULATE_AVX512
+#include "flaxlap/kernels/cpu/lane_by_lane.inc.h"
+#else
 FLAXLAP_INLINE __m512 LoadPart(const float* from, int lanes) {
   return _mm512_maskz_loadu_ps((1u << lanes) - 1, from);
 }
@@ -28,6 +33,7 @@ FLAXLAP_INLINE void StorePart(float* to, __m512 v, int lanes) {
 FLAXLAP_INLINE void StorePart(double* to, __m512d v, int lanes) {
   _mm512_mask_storeu_pd(to, (1u << lanes) - 1, v);
 }
+#endif
 
 #include "flaxlap/kernels/cpu/kernels.inc.h"
 

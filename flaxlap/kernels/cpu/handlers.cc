@@ -25,6 +25,9 @@ int ChosenInstructionSet() {
   if (best == kAvx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl"))
     best = kAvx512;
+#ifdef FLAXLAP_EMULATE_AVX512
+  if (best == kAvx2) best = kAvx512;
+#endif
 #endif
   return std::min(best, highest_allowed.load());
 }
@@ -50,7 +53,8 @@ constexpr int64_t kLinesPerRange = 48;
 template <class T>
 Work WorkOf(const DenseCall<T>& c) {
   const int64_t lines = c.slots + (c.out_laplacian ? 1 : 0), depth = c.inputs + c.side_inputs;
-  return {c.rows, 1.0 * lines * c.outputs * (depth + 16 + (c.gram ? c.slots / 2 : 0)), std::max<int64_t>(1, kLinesPerRange / lines)};
+  return {c.rows, 1.0 * lines * c.outputs * (depth + 16 + (c.gram ? c.slots / 2 : 0)),
+          std::max<int64_t>(1, kLinesPerRange / lines)};
 }
 template <class T>
 Work WorkOf(const ElementwiseCall<T>& c) {
@@ -63,6 +67,10 @@ Work WorkOf(const GroupedCall<T>& c) {
 template <class T>
 Work WorkOf(const InnerCall<T>& c) {
   return {c.rows, c.slots * c.features * 8.0};
+}
+template <class T>
+Work WorkOf(const RowSumsCall<T>& c) {
+  return {c.slots, c.rows * (c.picks + 1.0) * c.features * 8};
 }
 template <class T>
 Work WorkOf(const NormCall<T>& c) {
@@ -81,8 +89,8 @@ Work WorkOf(const SlogdetCall<T>& c) {
 constexpr double kCostPerThread = 1 << 20;
 constexpr int64_t kRangesPerThread = 8;
 
-// Each thread packs the columns that it multiplies by. With few lines to repay that, threads split the columns
-// in place of the rows. Returns the number of slices.
+// Each thread packs the columns that it multiplies by. With few lines to repay that, threads split the
+// columns in place of the rows. Returns the number of slices.
 template <class T>
 int64_t SliceColumns(DenseCall<T>& c, int64_t threads) {
   constexpr int64_t kManyLines = 192, kNarrowestSlice = 64;
@@ -191,6 +199,7 @@ FLAXLAP_HANDLER(dense, DenseCall);
 FLAXLAP_HANDLER(product, ProductCall);
 FLAXLAP_HANDLER(grouped, GroupedCall);
 FLAXLAP_HANDLER(inner, InnerCall);
+FLAXLAP_HANDLER(row_sums, RowSumsCall);
 FLAXLAP_HANDLER(elementwise, ElementwiseCall);
 FLAXLAP_HANDLER(layer_norm, LayerNormCall);
 FLAXLAP_HANDLER(rms_norm, RmsNormCall);

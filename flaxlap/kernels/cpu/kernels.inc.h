@@ -7,6 +7,7 @@
 #include "flaxlap/kernels/dense/cpu.inc.h"
 #include "flaxlap/kernels/grouped/cpu.inc.h"
 #include "flaxlap/kernels/inner/cpu.inc.h"
+#include "flaxlap/kernels/row_sums/cpu.inc.h"
 #include "flaxlap/kernels/norm/cpu.inc.h"
 #include "flaxlap/kernels/attention/cpu.inc.h"
 #include "flaxlap/kernels/slogdet/cpu.inc.h"
@@ -16,7 +17,8 @@ template <class T>
 constexpr KernelsFor<T> kKernelsFor(Kernel<DenseCall<T>>{Run}, Kernel<ElementwiseCall<T>>{Run},
                                     Kernel<NormCallOf<T, true>>{Run}, Kernel<NormCallOf<T, false>>{Run},
                                     Kernel<AttentionCall<T>>{Run}, Kernel<SlogdetCall<T>>{Run},
-                                    Kernel<GroupedCall<T>>{Run}, Kernel<InnerCall<T>>{Run});
+                                    Kernel<GroupedCall<T>>{Run}, Kernel<InnerCall<T>>{Run},
+                                    Kernel<RowSumsCall<T>>{Run});
 
 // A constant, so that loading the library runs none of this instruction set's code.
 constexpr Kernels kKernels(kKernelsFor<float>, kKernelsFor<double>);

@@ -6,19 +6,9 @@ namespace flaxlap::cpu::portable {
 constexpr int kVectorBytes = 16;
 constexpr int kTileVectors = 2;
 
-template <class T>
-FLAXLAP_INLINE auto LoadPart(const T* from, int lanes) {
-  typedef T Lanes __attribute__((vector_size(kVectorBytes)));
-  Lanes v = {};
-  for (int i = 0; i < lanes; ++i) v[i] = from[i];
-  return v;
-}
-
-template <class T, class Lanes>
-FLAXLAP_INLINE void StorePart(T* to, Lanes v, int lanes) {
-  for (int i = 0; i < lanes; ++i) to[i] = v[i];
-}
-
+// clang-format off
+#include "flaxlap/kernels/cpu/lane_by_lane.inc.h"
 #include "flaxlap/kernels/cpu/kernels.inc.h"
+// clang-format on
 
 }  // namespace flaxlap::cpu::portable

@@ -47,7 +47,7 @@ struct Tile {
     const Part last{static_cast<int>(std::min<int64_t>(columns - kLast, kLanes<T>))};
     Each([=](int m, int n, Vector<T> sum) FLAXLAP_INLINE_LAMBDA {
       T* place = to[m] + column + n;
-      n == kLast && last.lanes < kLanes<T> ? Store(place, sum, last) : Store(place, sum);
+      n == kLast&& last.lanes < kLanes<T> ? Store(place, sum, last) : Store(place, sum);
     });
   }
 };

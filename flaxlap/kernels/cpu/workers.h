@@ -20,6 +20,7 @@
 #include "flaxlap/kernels/grouped/call.h"
 #include "flaxlap/kernels/inner/call.h"
 #include "flaxlap/kernels/norm/call.h"
+#include "flaxlap/kernels/row_sums/call.h"
 #include "flaxlap/kernels/slogdet/call.h"
 
 #define FLAXLAP_INLINE inline __attribute__((always_inline))
@@ -94,7 +95,8 @@ class Tasks {
 
 // Where a row of `size` elements starts; null for an absent operand.
 template <class T>
-FLAXLAP_INLINE T* RowOf(const Batched<T>& array, const Batch& batch, int64_t sample, int64_t row, int64_t size) {
+FLAXLAP_INLINE T* RowOf(const Batched<T>& array, const Batch& batch, int64_t sample, int64_t row,
+                        int64_t size) {
   if (!array) return nullptr;
   T* start = batch.rank > 1 ? array.at(batch, sample) : array.data + sample * array.strides[0];
   return array.shared ? start : start + row * size;
@@ -126,7 +128,7 @@ using Kernel = void (*)(const Call&, Tasks&);
 template <class T>
 using KernelsFor = std::tuple<Kernel<DenseCall<T>>, Kernel<ElementwiseCall<T>>, Kernel<NormCallOf<T, true>>,
                               Kernel<NormCallOf<T, false>>, Kernel<AttentionCall<T>>, Kernel<SlogdetCall<T>>,
-                              Kernel<GroupedCall<T>>, Kernel<InnerCall<T>>>;
+                              Kernel<GroupedCall<T>>, Kernel<InnerCall<T>>, Kernel<RowSumsCall<T>>>;
 
 using Kernels = std::tuple<KernelsFor<float>, KernelsFor<double>>;
 

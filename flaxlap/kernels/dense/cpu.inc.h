@@ -82,7 +82,8 @@ class DenseWorker {
   void PackKernel(int64_t sample) {
     packed_ = call_.kernel.at(call_.batch, sample);
     side_packed_ = call_.side_kernel.at(call_.batch, sample);
-    const int64_t inputs = call_.inputs, outputs = call_.outputs, stop = slice_.stop, step = depth_ * kPanel<T>;
+    const int64_t inputs = call_.inputs, outputs = call_.outputs, stop = slice_.stop,
+                  step = depth_ * kPanel<T>;
     for (int64_t f = 0; f < depth_; ++f) {
       const T* from = f < inputs ? packed_ + f * outputs : side_packed_ + (f - inputs) * outputs;
       T* to = kernel_ + f * kPanel<T>;
@@ -110,7 +111,8 @@ class DenseWorker {
   void ListLines(int64_t sample, int64_t start, int64_t count, int64_t line) {
     const DenseCall<T>& c = call_;
     const int64_t slots = c.slots, rows = c.rows, inputs = c.inputs, outputs = c.outputs;
-    const T *main = RowOf(c.jacobian, c.batch, sample, 0, 0), *side = RowOf(c.side_jacobian, c.batch, sample, 0, 0);
+    const T *main = RowOf(c.jacobian, c.batch, sample, 0, 0),
+            *side = RowOf(c.side_jacobian, c.batch, sample, 0, 0);
     T* out = RowOf(c.out_jacobian, c.batch, sample, 0, 0);
     for (int64_t row = start; row < start + count; ++row) {
       for (int64_t k = 0; k < slots; ++k, ++line) {
@@ -155,7 +157,8 @@ class DenseWorker {
       if (side_inputs) {
         Range live = side_ranges[line];
         for (size_t m = 1; m < std::size(tile.sums); ++m)
-          live = {std::min(live.start, side_ranges[line + m].start), std::max(live.stop, side_ranges[line + m].stop)};
+          live = {std::min(live.start, side_ranges[line + m].start),
+                  std::max(live.stop, side_ranges[line + m].stop)};
         tile.Add(side_lines + line, panel + inputs * kPanel<T>, kPanel<T>, live.start, live.stop);
       }
       if constexpr (kBare) {
@@ -179,9 +182,11 @@ class DenseWorker {
         const T* from = row.offset + k * offset_stride + column;
         T* to = product + k * kPanel<T>;
         PrefetchPanel(from, kPanel<T>);
-        ForVectors<T>(columns, [=](int64_t i, auto part) { Store(to + i, Load(to + i) + Load(from + i, part)); });
+        ForVectors<T>(columns,
+                      [=](int64_t i, auto part) { Store(to + i, Load(to + i) + Load(from + i, part)); });
       }
-      Activate(row.g, {column, columns, product, kPanel<T>, lines > slots ? product + slots * kPanel<T> : nullptr});
+      Activate(row.g,
+               {column, columns, product, kPanel<T>, lines > slots ? product + slots * kPanel<T> : nullptr});
       product += lines * kPanel<T>;
     }
   }

@@ -19,7 +19,8 @@ void Run(const GroupedCall<T>& call, Tasks& tasks) {
       const T* kernel = RowOf(call.kernel, call.batch, sample, group, inputs * outputs);
       T* out = RowOf(call.out, call.batch, sample, group, outputs);
       if (stride != outputs) {
-        for (int64_t f = 0; f < count * inputs; ++f) CopyPadded(kernel + f * outputs, outputs, padded + f * stride);
+        for (int64_t f = 0; f < count * inputs; ++f)
+          CopyPadded(kernel + f * outputs, outputs, padded + f * stride);
         kernel = padded;
       }
       for (int64_t column = 0; column < outputs; column += kPanel<T>) {
