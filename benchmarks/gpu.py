@@ -2,7 +2,8 @@
 
 python benchmarks/gpu.py [--out=gpu.md] [--sanitize]
 
-It measures the flaxlap that is installed, with the extras `test` and `benchmark`.
+It ends within 8 minutes, and writes each part as soon as it has it. It measures the
+flaxlap that is installed, with the extras `test` and `benchmark`.
 """
 
 import argparse
@@ -13,10 +14,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 ROOT = pathlib.Path(__file__).parents[1]
 TESTS = [f"tests/kernels/{name}_test.py" for name in ("ops", "cuda/device", "cuda/self_check")]
+SECONDS = 470
 SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
 
 _DESCRIBE = """
@@ -48,30 +50,36 @@ def _test(folder: str, *arguments: str, under: Sequence[str] = ()) -> str:
     return next(line for line in reversed(output.splitlines()) if " passed" in line)
 
 
+def _sanitize(folder: str) -> Iterator[str]:
+    for tool in SANITIZER_TOOLS:
+        # JAX probes the driver with calls that fail by design.
+        sanitizer = ["compute-sanitizer", f"--tool={tool}", "--kernel-name", "kns=flaxlap"]
+        sanitizer += ["--error-exitcode=1", "--target-processes=all", "--report-api-errors=no"]
+        summary = _test(folder, f"{TESTS[1]}::test_kernel_matches_reference", under=sanitizer)
+        yield f"compute-sanitizer {tool}: no errors; {summary}."
+
+
+def _measure(folder: str, deadline: float) -> Iterator[str]:
+    yield f"Kernel tests: {_test(folder, *TESTS)}."
+    yield _run(folder, sys.executable, "-m", "benchmarks.gpu_kernels")
+    left = f"--seconds={deadline - time.monotonic():.0f}"
+    yield _run(folder, sys.executable, "-m", "benchmarks.gpu_models", left)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=pathlib.Path, default="gpu.md", help="where the tables go")
     parser.add_argument("--sanitize", action="store_true", help="run only compute-sanitizer")
-    options = parser.parse_args()
+    options, deadline = parser.parse_args(), time.monotonic() + SECONDS
     # In the checkout, its own flaxlap would hide the installed one.
     with tempfile.TemporaryDirectory() as folder:
         for name in ("tests", "benchmarks"):
             shutil.copytree(ROOT / name, pathlib.Path(folder, name))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        parts = [_run(folder, sys.executable, "-c", _DESCRIBE)]
-        if options.sanitize:
-            for tool in SANITIZER_TOOLS:
-                # JAX probes the driver with calls that fail by design.
-                sanitizer = ["compute-sanitizer", f"--tool={tool}", "--kernel-name", "kns=flaxlap"]
-                sanitizer += ["--error-exitcode=1", "--target-processes=all", "--report-api-errors=no"]
-                summary = _test(folder, f"{TESTS[1]}::test_kernel_matches_reference", under=sanitizer)
-                parts.append(f"compute-sanitizer {tool}: no errors; {summary}.")
-        else:
-            parts.append(f"Kernel tests: {_test(folder, *TESTS)}.")
-            parts += [
-                _run(folder, sys.executable, "-m", f"benchmarks.gpu_{x}") for x in ("kernels", "models")
-            ]
-    options.out.write_text("\n\n".join(parts) + "\n")
+        text = _run(folder, sys.executable, "-c", _DESCRIBE) + "\n"
+        for part in _sanitize(folder) if options.sanitize else _measure(folder, deadline):
+            text += f"\n{part}\n"
+            options.out.write_text(text)
 
 
 if __name__ == "__main__":

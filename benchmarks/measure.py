@@ -1,6 +1,7 @@
 """Compiles the contenders for one workload, checks them, and times them in turns."""
 
 import dataclasses
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,13 @@ from benchmarks.workloads import Workload
 Method = Callable[[Any, jax.Array, Any], Any]
 
 FOLX_CHUNKS = 8
+# Far above float32's rounding error on these models, and far below any missing term.
+MAX_ERROR = 5e-3
+
+
+def folx_threshold(workload: str) -> float:
+    """folx's fastest sparsity_threshold that works; 6 crashes on pinn_3."""
+    return {"pinn": 0, "spin": 0.5}.get(workload.partition("_")[0], 6)
 
 
 def ours(mapping: Callable[..., Any], kernels: str = "auto") -> Method:
@@ -111,6 +119,14 @@ def median_errors(results: Sequence[Any], exact: Sequence[np.ndarray]) -> list[f
         wanted = wanted.reshape(len(wanted), -1)
         difference = np.asarray(found)[: len(wanted)].reshape(wanted.shape) - wanted
         errors.append(float(np.median(np.linalg.norm(difference, axis=1) / np.linalg.norm(wanted, axis=1))))
+    return errors
+
+
+def checked_errors(name: str, results: Sequence[Any], exact: Sequence[np.ndarray]) -> list[float]:
+    """The median errors. A wrong result ends the benchmark."""
+    errors = median_errors(results, exact)
+    if not all(error < MAX_ERROR for error in errors):
+        sys.exit(f"{name} is off by {errors} in value, gradient and Laplacian")
     return errors
 
 

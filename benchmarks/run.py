@@ -3,7 +3,6 @@
 python -m benchmarks.run [--workloads=pinn_3,ferminet_14]
 """
 
-import sys
 from typing import Any
 
 import jax
@@ -22,20 +21,16 @@ _SAMPLES = flags.DEFINE_integer("oracle_samples", 32, "How many samples are chec
 _XLA = flags.DEFINE_bool("xla", True, 'Whether to time kernels="xla" too.')
 _NESTED = flags.DEFINE_bool("nested", True, "Whether to report the error of nested autodiff in float32.")
 
-# folx's fastest sparsity_threshold that works; 6 crashes on pinn_3.
-FOLX_THRESHOLDS = {"pinn_3": 0, "pinn_1000": 0, "spin_tree_256": 0.5}
 # The operations of the matrix products that no method can avoid, for each workload's own batch.
 FLOOR_GFLOP = {
     **{"node_mlp": 2.2, "pinn_3": 2.1, "pinn_1000": 0.8, "spin_tree_256": 3.0},
     **{"ferminet_14": 12.2, "ferminet_42": 18.6, "psiformer_14": 49.6, "psiformer_42": 64.8},
 }
 FLOOR_GFLOP_PER_SECOND = 160
-# Far above float32's rounding error on these models, and far below any missing term.
-MAX_ERROR = 5e-3
 
 
 def compare(name: str, workload: Workload) -> dict[str, Any]:
-    threshold = FOLX_THRESHOLDS.get(name, 6)
+    threshold = measure.folx_threshold(name)
     methods = {
         "vmap": measure.ours(jax.vmap),
         "chunks": measure.ours(flaxlap.chunked_vmap),
@@ -51,9 +46,7 @@ def compare(name: str, workload: Workload) -> dict[str, Any]:
     for label, program in programs.items():
         # folx's Laplacian has no W, so only its value and gradient can be checked then.
         checked = exact[:2] if "folx" in label and workload.weights is not None else exact
-        errors[label] = measure.median_errors(program.run(), checked)
-        if not max(errors[label]) < MAX_ERROR:
-            sys.exit(f"{name}: {label} is off by {errors[label]} in value, gradient and Laplacian")
+        errors[label] = measure.checked_errors(f"{name}: {label}", program.run(), checked)
     nested = "-"
     if _NESTED.value:
         few = workload._replace(x=workload.x[: _SAMPLES.value])

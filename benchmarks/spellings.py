@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from benchmarks.workloads import NUCLEI, Determinants, Workload, normal
+from benchmarks.workloads import NUCLEI, Determinants, Pinn, Workload, normal, pair_features
 
 
 class EinsumBlock(nnx.Module):
@@ -42,6 +42,28 @@ class MessageBlock(nnx.Module):
         return h + nnx.silu(self.update(jnp.concatenate([h, received], -1)))
 
 
+class FilterBlock(nnx.Module):
+    """A continuous-filter convolution: each pair's distance weights the features that it passes on."""
+
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.filter = nnx.Linear(16, width // 2, rngs=rngs)
+        self.send = nnx.Linear(width, width // 2, rngs=rngs)
+        self.update = nnx.Linear(width // 2, width, rngs=rngs)
+
+    def __call__(self, h: jax.Array, r: jax.Array) -> jax.Array:
+        basis = jnp.exp(-((pair_features(r)[1] - jnp.linspace(0, 3, 16, dtype=r.dtype)) ** 2))
+        received = jnp.einsum("ijf,jf->if", jnp.tanh(self.filter(basis)), self.send(h)) / len(r)
+        return h + jax.nn.softplus(self.update(received))
+
+
+class ResidualPinn(Pinn):
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = jax.nn.gelu(self.layers[0](x))
+        for layer in self.layers[1:]:
+            x += jax.nn.gelu(layer(x))
+        return self.out(x)[0]
+
+
 class WaveFunction(nnx.Module):
     def __init__(self, n: int, width: int, blocks: list[nnx.Module], rngs: nnx.Rngs) -> None:
         self.embed = nnx.Linear(4 * len(NUCLEI), width, rngs=rngs)
@@ -53,7 +75,7 @@ class WaveFunction(nnx.Module):
         dist = jnp.linalg.norm(diff, axis=-1, keepdims=True)
         h = jnp.tanh(self.embed(jnp.concatenate([diff, dist], -1).reshape(len(r), -1)))
         for block in self.blocks:
-            h = block(h, r) if isinstance(block, MessageBlock) else block(h)
+            h = block(h) if isinstance(block, EinsumBlock) else block(h, r)
         return self.head(h, dist)
 
 
@@ -65,4 +87,7 @@ def _workload(n: int, width: int, block: Callable[[nnx.Rngs], nnx.Module]) -> Wo
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "einsum_attention": lambda: _workload(16, 128, lambda rngs: EinsumBlock(128, 4, rngs)),
     "message_passing": lambda: _workload(16, 64, lambda rngs: MessageBlock(16, 64, rngs)),
+    "filter_convolution": lambda: _workload(16, 64, lambda rngs: FilterBlock(64, rngs)),
+    "pinn_residual": lambda: Workload(ResidualPinn(4, 96, 5, nnx.Rngs(0)), normal(4096, 4)),
+    "pinn_narrow": lambda: Workload(Pinn(2, 64, 5, nnx.Rngs(0)), normal(8192, 2)),
 }

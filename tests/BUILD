@@ -18,15 +18,18 @@ ON_OLDER_JAX = [
     "interceptor_test.py",
     "primitive_list_test.py",
     "sharding_test.py",
+    "softmax_test.py",
 ]
 
 # These do not run again when only K-FAC, an example, a benchmark or the manual changes.
 LIBRARY_ONLY = [
     "control_flow_test.py",
+    "fusion_test.py",
     "hard_cases_test.py",
     "linalg_test.py",
     "operators_test.py",
     "primitives_test.py",
+    "softmax_test.py",
 ]
 
 pytest_tests(
