@@ -9,8 +9,8 @@ from benchmarks import measure
 from benchmarks.workloads import Pinn, Workload, normal
 
 WIDTH, DEPTH = 128, 4
-# By the number of inputs. The pass restarts at the first layer from twice the width on.
-BATCHES = {3: 4096, 32: 512, 128: 128, 255: 64, 1000: 64}
+# By the number of inputs. With a full W the pass restarts at the first layer from 1.2 times the width on.
+BATCHES = {3: 4096, 32: 512, 128: 128, 153: 128, 200: 64, 1000: 64}
 
 
 def main(_: list[str]) -> None:

@@ -71,6 +71,11 @@ def definition_site(jaxpr: Any) -> tuple[str, str]:
     return name, place.rpartition(":")[0]
 
 
+def variables(atoms: Sequence[Any]) -> list[Any]:
+    """An equation's operands or a jaxpr's outputs, without the literals."""
+    return [atom for atom in atoms if not isinstance(atom, jex.Literal)]
+
+
 def sub_jaxprs(eqn: Equation) -> list[Jaxpr]:
     values = [x for value in eqn.params.values() for x in (value if isinstance(value, tuple) else [value])]
     return [closed(x) for x in values if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr))]

@@ -22,10 +22,6 @@ def size_in_bytes(var: Any) -> int:
     )
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
 def _evaluate(equations: Sequence[_compat.Equation], env: dict[Any, Any]) -> dict[Any, Any]:
     for eqn in equations:
         with _compat.equation_context(eqn):
@@ -37,8 +33,8 @@ def _evaluate(equations: Sequence[_compat.Equation], env: dict[Any, Any]) -> dic
 
 def _footprints(equations: Sequence[_compat.Equation], outputs: Sequence[Any]) -> Iterator[tuple[int, int]]:
     """For each equation: the bytes that it makes, and the bytes alive then, if nothing were fused."""
-    last_use = {var: i for i, eqn in enumerate(equations) for var in _variables(eqn.invars)}
-    last_use |= dict.fromkeys(_variables(outputs), len(equations))
+    last_use = {var: i for i, eqn in enumerate(equations) for var in _compat.variables(eqn.invars)}
+    last_use |= dict.fromkeys(_compat.variables(outputs), len(equations))
     alive: dict[Any, int] = {}
     for position, eqn in enumerate(equations):
         inner = [
@@ -60,7 +56,7 @@ class SampleProgram:
         own = set(self._jaxpr.invars[len(self.shared) :])
         self._once, self._each, per_sample = [], [], []
         for eqn in self._jaxpr.eqns:
-            if eqn.effects or not own.isdisjoint(_variables(eqn.invars)):
+            if eqn.effects or not own.isdisjoint(_compat.variables(eqn.invars)):
                 own.update(eqn.outvars)
                 per_sample.append(eqn)
                 self._each.append(eqn)

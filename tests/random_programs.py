@@ -234,6 +234,15 @@ def residual_blocks(rng, x, y):
 
 
 @step
+def narrow_layers(rng, x, y):
+    h = x.ravel()
+    for width in rng.integers(1, 4, 4):
+        h = jnp.tanh(h @ rng.normal(size=(len(h), width)) / 2)
+        h = h * partner(rng, h, y) if rng.random() < 0.15 else h
+    return h
+
+
+@step
 def messages(rng, x, y):
     h = jnp.sin(x.reshape(len(x), -1) @ rng.normal(size=(x.size // len(x), 8)))
     source, target = rng.integers(len(h), size=(2, int(rng.integers(1, 7))))

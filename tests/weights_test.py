@@ -165,3 +165,27 @@ def test_restart_at_a_narrow_layer_drops_nan_columns():
     assert_matches_oracle(fn, x, weights=indefinite(x))
     jet = flaxlap.forward_laplacian(lambda x: fn(x, True))(x)
     assert np.isnan(jet.jacobian).all() and np.isnan(jet.laplacian).all()
+
+
+def narrow_network(x, seed=0):
+    h = jnp.tanh(x @ normal(seed, len(x), 6) / 4)
+    return jnp.sin(jnp.tanh(h @ normal(2, 6, 3)) @ normal(3, 3, 3)) @ normal(4, 3, 3) @ normal(5, 3, 1)
+
+
+BESIDE_A_RESTART = {
+    "boundary_factor": lambda x: narrow_network(x) * (1 - x @ x),
+    "two_networks": lambda x: narrow_network(x) * narrow_network(x * x, 1),
+    "first_layer_read_again": lambda x: narrow_network(h := x @ normal(6, 20, 7)) * jnp.sin(h * x[:7]),
+    "result_from_each_part": lambda x: (jnp.cos(x), y := narrow_network(x), y * x),
+    "mask_from_outside": lambda x: jnp.where(x[0] * (y := narrow_network(x)) > 0, y, y * y),
+    "in_a_loop": lambda x: jax.lax.fori_loop(0, 2, lambda _, v: v + narrow_network(v) * x, x),
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_A_RESTART)
+def test_restart_beside_other_uses_of_the_input(name):
+    x, fn = normal(0, 20), BESIDE_A_RESTART[name]
+    rows = flaxlap.explain(fn, x).rows
+    assert any("tanh" in row.rule and row.width <= 7 for row in rows)
+    assert_matches_oracle(fn, x)
+    assert_matches_oracle(fn, x, weights=indefinite(x))

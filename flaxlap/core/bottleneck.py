@@ -1,11 +1,12 @@
-"""Restarts the pass where everything flows through a vector with fewer entries than directions.
+"""Restarts the pass where a part of the function depends only on a vector with fewer entries than directions.
 
-With h the vector and J its Jacobian, the rest of the function is differentiated by h under the
-metric G = J^T W J. G is never factored, because factors have no derivative once rank is lost.
+With h the vector and J its Jacobian, that part is differentiated by h under the metric G = J^T W J. G is
+never factored, because factors have no derivative once rank is lost.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +16,16 @@ from flaxlap import _compat
 from flaxlap.core import support
 from flaxlap.core.context import Context
 from flaxlap.core.jacobian import Jacobian
-from flaxlap.core.jet import JetArray
-from flaxlap.core.metric import HIGHEST, Dense
+from flaxlap.core.jet import JetArray, is_jet
+from flaxlap.core.metric import HIGHEST, Dense, Diagonal
 from flaxlap.core.term import Term, masked
 
-# Carrying G costs about as much as the products themselves, so a restart must halve the width.
-_MIN_NARROWING = 2
+# Carrying G costs half as much again as the products themselves. A full W has that cost already.
+_MIN_NARROWING, _MIN_NARROWING_OF_FULL_METRIC = 1.6, 1.2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Restart:
+class _Restart:
     seed: JetArray
     context: Context
     before: Term  # J, of shape [K, entries]
@@ -65,14 +66,35 @@ def _is_mixed(jet: JetArray) -> bool:
     return getattr(jet.recipe, "mixes_last_axis", False) and jet.shape[-1] == jet.value.size
 
 
-def find(jet: JetArray, ahead: Sequence[_compat.Equation], context: Context) -> Restart | None:
-    """The restart at `jet`, the only jet that `ahead` reads, if it saves work."""
+def _part_after(
+    var: Any, others: set[Any], ahead: Iterable[_compat.Equation]
+) -> tuple[list[_compat.Equation], set[Any]]:
+    """The equations that depend on `var` and none of the `others`, and their results that the rest reads."""
+    inside, outside, equations, exits = {var}, set(others), [], set()
+    for eqn in ahead:
+        reads = set(_compat.variables(eqn.invars))
+        if reads & outside:
+            outside.update(eqn.outvars)
+            exits |= reads & inside
+        elif reads & inside:
+            inside.update(eqn.outvars)
+            equations.append(eqn)
+    return equations, exits - {var}
+
+
+def _find(
+    jet: JetArray, var: Any, others: set[Any], ahead: Iterable[_compat.Equation], context: Context
+) -> _Restart | None:
+    """The restart at `jet`, the value of `var`, if it saves work. `others` hold the other jets."""
     size = jet.value.size
-    if not 0 < _MIN_NARROWING * size <= context.metric.size or not _is_mixed(jet):
+    wide = size * (_MIN_NARROWING if isinstance(context.metric, Diagonal) else _MIN_NARROWING_OF_FULL_METRIC)
+    if not 0 < wide <= context.metric.size or not _is_mixed(jet) or jet.dtype not in (np.float32, np.float64):
         return None
-    if jet.dtype not in (np.float32, np.float64) or _products(ahead) < 2 or not jet.jacobian.terms:
+    equations, exits = _part_after(var, others, ahead)
+    # Taking a wide result back to the old inputs costs as much as a product did.
+    if _products(equations) < 2 + sum(2 * x.aval.size >= size for x in exits) or _communicates(equations):
         return None
-    if len(jet.jacobian.cover(range(jet.ndim))) < _MIN_NARROWING * size or _communicates(ahead):
+    if not jet.jacobian.terms or len(jet.jacobian.cover(range(jet.ndim))) < wide:
         return None
     term = jet.jacobian.reshape((size,)).single([0])
     # An entry that has no finite derivative takes its NaN along in the seed, where it can still be dropped.
@@ -83,4 +105,43 @@ def find(jet: JetArray, ahead: Sequence[_compat.Equation], context: Context) -> 
     gram = jax.lax.dot_general(term.data, lowered, (((0,), (0,)), ((), ())), precision=HIGHEST)
     slopes = jnp.broadcast_to(jnp.where(sound, 1, jnp.nan), (1, size)).astype(jet.dtype).reshape(jet.shape)
     seed = JetArray(jet.value, (Jacobian.identity(jet.shape, jet.dtype, 0).scale(slopes), jet.laplacian))
-    return Restart(seed, context.replace(metric=Dense(size, gram)), term)
+    return _Restart(seed, context.replace(metric=Dense(size, gram)), term)
+
+
+class Restarts:
+    """The restarts within one jaxpr, and which of them each jet has passed."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._passed: dict[JetArray, tuple[_Restart, ...]] = {}
+        self._finished: dict[JetArray, JetArray] = {}  # the same jet, with its last restart undone
+
+    def shared_by(self, xs: Sequence[Any]) -> tuple[_Restart, ...]:
+        paths = [self._passed.get(x, ()) for x in xs if is_jet(x)]
+        return tuple(restarts[0] for restarts in zip(*paths) if len(set(restarts)) == 1)
+
+    def context(self, path: tuple[_Restart, ...]) -> Context:
+        return path[-1].context if path else self._context
+
+    def record(self, results: Sequence[Any], path: tuple[_Restart, ...]) -> None:
+        self._passed.update((x, path) for x in results if path and is_jet(x))
+
+    def back_to(self, path: tuple[_Restart, ...], x: Any) -> Any:
+        """`x`, with the restarts after `path` undone."""
+        while is_jet(x) and len(own := self._passed.get(x, ())) > len(path):
+            if x not in self._finished:
+                self._finished[x] = own[-1].finish(x)
+                self.record([self._finished[x]], own[:-1])
+            x = self._finished[x]
+        return x
+
+    def consider(
+        self, jet: JetArray, var: Any, others: set[Any], ahead: Iterable[_compat.Equation]
+    ) -> JetArray:
+        """The seed of a restart at `jet` if that saves work, and else `jet`."""
+        path = self._passed.get(jet, ())
+        restart = _find(jet, var, others, ahead, self.context(path))
+        if restart is None:
+            return jet
+        self._passed[restart.seed], self._finished[restart.seed] = (*path, restart), jet
+        return restart.seed

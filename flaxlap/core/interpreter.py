@@ -48,7 +48,7 @@ def wanted_variables(jaxpr: Any, wanted: Sequence[bool]) -> set[Any]:
         feeds = any(var in needed and is_differentiable(var.aval) for var in eqn.outvars)
         stops = eqn.primitive.name == "stop_gradient" and _compat.is_jax_primitive(eqn.primitive)
         if (feeds and not stops) or _mutable_operands(eqn):
-            needed.update(var for var in eqn.invars if not isinstance(var, Literal))
+            needed.update(_compat.variables(eqn.invars))
     return {var for var in needed if is_differentiable(var.aval)}
 
 
@@ -90,23 +90,17 @@ def _literal(literal: Any) -> Any:
     return literal.val if hasattr(literal.val, "shape") else np.asarray(literal.val, literal.aval.dtype)
 
 
-def _last_uses(jaxpr: Any, counts: Callable[[_compat.Equation], bool]) -> dict[Any, int]:
-    """For each variable, the last equation that `counts` and reads it. Outputs are read after all."""
-    uses = [(var, i) for i, eqn in enumerate(jaxpr.eqns) if counts(eqn) for var in eqn.invars]
-    uses += [(var, len(jaxpr.eqns)) for var in jaxpr.outvars]
-    return {var: i for var, i in uses if not isinstance(var, Literal)}
-
-
 def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool] | None = None) -> list[Any]:
     """The outputs of `jaxpr`: jets for the wanted ones that vary, and arrays or jets for the rest."""
     closed = _compat.closed(jaxpr)
     body = closed.jaxpr
     needed = wanted_variables(body, [True] * len(body.outvars) if wanted is None else wanted)
     env = dict(zip([*body.constvars, *body.invars], [*closed.consts, *args], strict=True))
-    last_use = _last_uses(body, lambda eqn: True)
-    last_read = _last_uses(body, lambda eqn: not needed.isdisjoint(eqn.outvars))
+    carrying = [(i, eqn) for i, eqn in enumerate(body.eqns) if not needed.isdisjoint(eqn.outvars)]
+    last_read = {var: i for i, eqn in carrying for var in _compat.variables(eqn.invars)}
+    last_read |= dict.fromkeys(_compat.variables(body.outvars), len(body.eqns))
     live = {var for var, x in env.items() if is_jet(x)}
-    restarts, position = [], 0
+    restarts, position = bottleneck.Restarts(context), 0
 
     def read(var: Any) -> Any:
         return _literal(var) if isinstance(var, Literal) else env[var]
@@ -117,19 +111,19 @@ def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool
     with context.liveness.entering(to_be_read):
         for position, eqn in enumerate(body.eqns):
             with _compat.equation_context(eqn):
-                wants = [var in needed for var in eqn.outvars]
-                results = _evaluate(eqn, [*map(read, eqn.invars)], wants, context)
+                wants, operands = [var in needed for var in eqn.outvars], [*map(read, eqn.invars)]
+                path = restarts.shared_by(operands)
+                if any(wants):
+                    operands = [restarts.back_to(path, x) for x in operands]
+                results = _evaluate(eqn, operands, wants, restarts.context(path))
+                restarts.record(results, path)
                 env.update(zip(eqn.outvars, results, strict=True))
-                live = {v for v in (*live, *eqn.outvars) if is_jet(env[v]) and last_use.get(v, -1) > position}
-                if len(live) == 1 and (var := next(iter(live))) in eqn.outvars:
-                    restart = bottleneck.find(env[var], body.eqns[position + 1 :], context)
-                    if restart:
-                        restarts.append(restart)
-                        env[var], context = restart.seed, restart.context
-    outputs = [*map(read, body.outvars)]
-    for restart in reversed(restarts):
-        outputs = [restart.finish(x) if isinstance(x, JetArray) else x for x in outputs]
-    return outputs
+                live.update(var for var in eqn.outvars if is_jet(env[var]))
+                live = {var for var in live if last_read.get(var, -1) > position}
+                for var in filter(live.__contains__, eqn.outvars):
+                    ahead = (later for i, later in carrying if i > position)
+                    env[var] = restarts.consider(env[var], var, live - {var}, ahead)
+    return [restarts.back_to((), read(var)) for var in body.outvars]
 
 
 def run_to_the_end(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool]) -> list[Any]:
