@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
@@ -105,11 +106,10 @@ def vary_over(x: Any, axes: frozenset[Any]) -> Any:
     return jax.lax.pcast(x, missing, to="varying") if missing else x
 
 
-@contextlib.contextmanager
-def eagerly() -> Iterator[None]:
-    """Computes on concrete values at once, even while tracing."""
+def on_host(fn: Callable[..., Any], *args: Any) -> np.ndarray:
+    """fn(*args) at once, even while tracing. It keeps the devices of any mesh, which a jaxpr's types name."""
     with _core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        yield
+        return np.asarray(jax.jit(fn)(*args))
 
 
 def remember_context() -> Callable[[], contextlib.AbstractContextManager[None]]:

@@ -27,7 +27,11 @@ class Model(nnx.Module):
 
     def __call__(self, r):
         h = jnp.tanh(self.embed(r))
-        h = self.norm(h + h.mean(0))[:, None]
+        h = self.norm(h + h.mean(0))
+        sources = (jnp.arange(6) + 1) % 4
+        edges = jnp.sin(h[sources] @ normal(1, 8, 8)) * h[sources[::-1]]
+        h += jnp.tanh(jax.ops.segment_sum(edges, jnp.arange(6) % 3, 4) @ normal(2, 8, 8) / 3)
+        h = (h + jax.nn.softmax(h @ h.T / 8) @ h)[:, None] / 2
         return jnp.linalg.slogdet(jnp.tanh(self.dense(flaxlap.nn.attention(h, h, h)[:, 0])))[1]
 
 

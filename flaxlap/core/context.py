@@ -48,8 +48,7 @@ class Constants:
         if not isinstance(x, jax.core.Tracer):
             return np.asarray(x)
         if id(x) in self._recipes and id(x) not in self._values:
-            with _compat.eagerly():
-                self._values[id(x)] = np.asarray(jax.jit(lambda: self._replay(x, {}))())
+            self._values[id(x)] = _compat.on_host(lambda: self._replay(x, {}))
         return self._values.get(id(x))
 
     def _replay(self, x: Any, done: dict[int, Any]) -> Any:

@@ -3,7 +3,7 @@
 import importlib
 
 for _family in (
-    *("generic", "pointwise", "shapes", "reductions", "indexing", "products", "windows"),
+    *("generic", "pointwise", "shapes", "reductions", "gathers", "scatters", "products", "windows"),
     *("control_flow", "custom_derivatives", "linalg", "softmax", "spelled_attention", "pass_through"),
 ):
     importlib.import_module(f"{__name__}.{_family}")

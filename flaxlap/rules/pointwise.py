@@ -14,33 +14,39 @@ from flaxlap.core.context import Context
 from flaxlap.core.jacobian import Jacobian
 from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, is_jet, linear, times
 from flaxlap.core.registry import Call, rule_for
+from flaxlap.core.term import Term
 from flaxlap.kernels.inner import inner as inner_op
 from flaxlap.rules import families, operands
 from flaxlap.rules.chain import Chain, chain_of, compose, differentiate, extend, filled, shared_chains
 from flaxlap.rules.sums import Sum
 
 
+def _full_term(x: JetArray) -> Term | None:
+    """The Jacobian, if it is one term that is stored for every element."""
+    terms = x.jacobian.terms
+    return terms[0] if len(terms) == 1 and terms[0].data.shape[1:] == x.shape else None
+
+
 def _inner(a: JetArray, b: JetArray, context: Context) -> MaybeArray:
-    """<Ja, W Jb>, in one pass where the larger Jacobian is one full array with the other's slots."""
+    """<Ja, W Jb>. It has a kernel for long rows, times equal rows or one number for each."""
     a, b = (a, b) if a.value.size >= b.value.size else (b, a)
-    if a is not b and a.ndim == b.ndim > 0 and len(a.jacobian.terms) == len(b.jacobian.terms) == 1:
-        (s,), (t,) = a.jacobian.terms, b.jacobian.terms
-        fills = s.data.shape[1:] == a.shape and t.data.shape[1:] in (a.shape, (*a.shape[:-1], 1))
-        fills &= b.shape in (a.shape, (*a.shape[:-1], 1))
-        if (
-            fills
-            and support.same(s.index, t.index)
-            and a.shape[-1] >= operands.MIN_FEATURES
-            and a.dtype == b.dtype
-        ):
-            lowered = context.metric.lower(t, s.index)
-            (total,) = inner_op(
-                context.kernels,
-                left=operands.slots_by_rows(s.data, a.shape),
-                right=operands.slots_by_rows(lowered, lowered.shape[1:]),
-            )
-            return total.reshape(a.shape)
-    return a.inner(b, context.metric)
+    if (
+        a is b
+        or not a.ndim
+        or a.shape[-1] < operands.MIN_FEATURES
+        or b.shape not in (a.shape, (*a.shape[:-1], 1))
+    ):
+        return a.inner(b, context.metric)
+    left, right = _full_term(a), _full_term(b)
+    if not left or not right or not support.same(left.index, right.index):
+        return a.inner(b, context.metric)
+    lowered = context.metric.lower(right, left.index)
+    (total,) = inner_op(
+        context.kernels,
+        left=operands.slots_by_rows(left.data, a.shape),
+        right=operands.slots_by_rows(lowered, lowered.shape[1:]),
+    )
+    return total.reshape(a.shape)
 
 
 def _combine(
@@ -99,9 +105,8 @@ def addition(call: Call) -> Any:
             return JetArray(value, x)
         case [x, y]:
             return extend([x, y], value, x.slope() + sign * y.slope(), add(x.second, times(sign, y.second)))
-    return JetArray(
-        value, Sum((a, compose(b, call.context, -b.value, sign, None) if subtracts else b), call.context)
-    )
+    b = compose(b, call.context, -b.value, sign, None) if subtracts else b
+    return JetArray(value, Sum((a, b), call.context))
 
 
 @rule_for("mul")

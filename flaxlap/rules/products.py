@@ -13,8 +13,8 @@ from flaxlap.core.contract import Labels
 from flaxlap.core.jacobian import Jacobian
 from flaxlap.core.jet import Derivatives, JetArray, add, is_jet, linear, value_of
 from flaxlap.core.registry import Call, rule_for
-from flaxlap.rules import dense
 from flaxlap.rules.contraction import Contraction
+from flaxlap.rules.matrix_form import MatrixForm
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Contracted:
     def derive(self) -> Derivatives:
         """L(a b) = L(a) b + a L(b) + 2 <J(a), W J(b)>."""
         product = self.product
-        if (matrix_form := dense.MatrixForm.of(product, self.operands, self.context)) is not None:
+        if (matrix_form := MatrixForm.of(product, self.operands, self.context)) is not None:
             return matrix_form.derive()
         jacobian, laplacian = Jacobian(product.shape(product.out)), None
         for side, x in enumerate(self.operands):
@@ -133,7 +133,7 @@ def product_rule(call: Call) -> Any:
     waiting, has_own_sharding = Contracted.of(call), call.params["out_sharding"] is not None
     if trilinear := Trilinear.of(waiting):
         return JetArray(call.primal() if has_own_sharding else trilinear.value(), trilinear)
-    form = dense.MatrixForm.of(waiting.product, waiting.operands, call.context)
+    form = MatrixForm.of(waiting.product, waiting.operands, call.context)
     if form is None:
         return JetArray(call.primal(), waiting)
     value = call.primal() if has_own_sharding else form.value()

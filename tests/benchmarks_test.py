@@ -1,0 +1,25 @@
+"""The GPU benchmark's processes and its time limit, on whichever device there is."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def row_of(*flags):
+    command = [sys.executable, "-m", "benchmarks.gpu_models", "--models=pinn_3", "--walkers=8", *flags]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return output.splitlines()[-1].strip("| ").split(" | ")
+
+
+def test_model_is_checked_and_timed():
+    pytest.importorskip("folx")
+    name, ratio, _, _, errors = row_of()
+    assert name == "pinn_3" and float(ratio) > 0
+    assert all(0 < float(error) < 1e-4 for error in errors.split(", "))
+
+
+def test_model_that_gets_no_time_says_so():
+    assert row_of("--seconds=0") == ["pinn_3"] + ["out of time"] * 4
