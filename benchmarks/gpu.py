@@ -2,8 +2,8 @@
 
 python benchmarks/gpu.py [--out=gpu.md] [--sanitize]
 
-It ends within 8 minutes, and writes each part as soon as it has it. It measures the
-flaxlap that is installed, with the extras `test` and `benchmark`.
+It ends within 8 minutes, and writes each part as soon as it has it. It measures the flaxlap that is
+installed, with the extras `test` and `benchmark`.
 """
 
 import argparse

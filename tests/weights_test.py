@@ -167,6 +167,11 @@ def test_restart_at_a_narrow_layer_drops_nan_columns():
     assert np.isnan(jet.jacobian).all() and np.isnan(jet.laplacian).all()
 
 
+def test_restart_makes_no_nan_of_its_own():
+    with jax.debug_nans(True), jax.disable_jit():
+        assert np.isfinite(flaxlap.forward_laplacian(narrow_network)(normal(0, 20)).laplacian).all()
+
+
 def narrow_network(x, seed=0):
     h = jnp.tanh(x @ normal(seed, len(x), 6) / 4)
     return jnp.sin(jnp.tanh(h @ normal(2, 6, 3)) @ normal(3, 3, 3)) @ normal(4, 3, 3) @ normal(5, 3, 1)

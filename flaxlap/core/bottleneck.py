@@ -98,12 +98,13 @@ def _find(
         return None
     term = jet.jacobian.reshape((size,)).single([0])
     # An entry that has no finite derivative takes its NaN along in the seed, where it can still be dropped.
-    sound = jnp.isfinite(term.data).any(0, keepdims=True)
-    term = term.with_data(masked(term.expanded((size,)), sound))
+    data = term.expanded((size,))
+    sound = jnp.isfinite(data).any(0, keepdims=True)
+    slopes = jnp.where(sound, 1, jax.lax.stop_gradient(data[:1])).reshape(jet.shape)
+    term = term.with_data(masked(data, sound))
     assert support.is_uniform(term.index)
     lowered = context.metric.lower(term, term.index)
     gram = jax.lax.dot_general(term.data, lowered, (((0,), (0,)), ((), ())), precision=HIGHEST)
-    slopes = jnp.broadcast_to(jnp.where(sound, 1, jnp.nan), (1, size)).astype(jet.dtype).reshape(jet.shape)
     seed = JetArray(jet.value, (Jacobian.identity(jet.shape, jet.dtype, 0).scale(slopes), jet.laplacian))
     return _Restart(seed, context.replace(metric=Dense(size, gram)), term)
 
