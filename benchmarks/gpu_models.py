@@ -18,7 +18,6 @@ from typing import Any
 import jax
 from absl import app, flags
 
-import flaxlap
 from benchmarks import measure
 from benchmarks.workloads import WORKLOADS, Workload, normal
 
@@ -66,13 +65,7 @@ def _compare(name: str, builds: Mapping[str, Future[measure.Compiled]], exact: A
 
 def _work(name: str, walkers: int, parent: Connection) -> None:
     """Reports when it has compiled, waits for its turn, and sends its row."""
-    threshold = measure.folx_threshold(name)
-    methods = {
-        "vmap": measure.ours(jax.vmap),
-        "chunks": measure.ours(flaxlap.chunked_vmap),
-        "folx vmap": measure.with_folx(threshold),
-        "folx chunks": measure.with_folx(threshold, measure.FOLX_CHUNKS),
-    }
+    methods = measure.contenders(name)
     workload = WORKLOADS[name]()
     workload = workload._replace(x=normal(walkers, *workload.x.shape[1:]))
     with ThreadPoolExecutor() as pool:

@@ -22,11 +22,6 @@ FOLX_CHUNKS = 8
 MAX_ERROR = 5e-3
 
 
-def folx_threshold(workload: str) -> float:
-    """folx's fastest sparsity_threshold that works; 6 crashes on pinn_3."""
-    return {"pinn": 0, "spin": 0.5}.get(workload.partition("_")[0], 6)
-
-
 def ours(mapping: Callable[..., Any], kernels: str = "auto") -> Method:
     return lambda model, x, w: tuple(mapping(flaxlap.forward_laplacian(model, weights=w, kernels=kernels))(x))
 
@@ -43,6 +38,18 @@ def with_folx(threshold: float, chunks: int = 1) -> Method:
         return jax.vmap(one)(x) if chunks == 1 else jax.lax.map(one, x, batch_size=max(1, len(x) // chunks))
 
     return method
+
+
+def contenders(workload: str) -> dict[str, Method]:
+    """Both libraries, each under plain vmap and in chunks."""
+    # folx's fastest sparsity_threshold that works; 6 crashes on pinn_3.
+    threshold = {"pinn": 0, "spin": 0.5}.get(workload.partition("_")[0], 6)
+    return {
+        "vmap": ours(jax.vmap),
+        "chunks": ours(flaxlap.chunked_vmap),
+        "folx vmap": with_folx(threshold),
+        "folx chunks": with_folx(threshold, FOLX_CHUNKS),
+    }
 
 
 def nested_autodiff(model: Any, x: jax.Array, weights: Any, directions: int = 16) -> Any:

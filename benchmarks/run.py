@@ -30,13 +30,7 @@ FLOOR_GFLOP_PER_SECOND = 160
 
 
 def compare(name: str, workload: Workload) -> dict[str, Any]:
-    threshold = measure.folx_threshold(name)
-    methods = {
-        "vmap": measure.ours(jax.vmap),
-        "chunks": measure.ours(flaxlap.chunked_vmap),
-        "folx vmap": measure.with_folx(threshold),
-        "folx chunks": measure.with_folx(threshold, measure.FOLX_CHUNKS),
-    }
+    methods = measure.contenders(name)
     if _XLA.value:
         methods["xla"] = measure.ours(flaxlap.chunked_vmap, "xla")
     programs = {label: measure.build(method, workload) for label, method in methods.items()}

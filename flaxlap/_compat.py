@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -75,6 +75,12 @@ def definition_site(jaxpr: Any) -> tuple[str, str]:
 def variables(atoms: Sequence[Any]) -> list[Any]:
     """An equation's operands or a jaxpr's outputs, without the literals."""
     return [atom for atom in atoms if not isinstance(atom, jex.Literal)]
+
+
+def last_uses(numbered: Iterable[tuple[int, Equation]], outputs: Sequence[Any], end: int) -> dict[Any, int]:
+    """For each variable, the number of the last equation that reads it, or `end` for an output."""
+    uses = {var: i for i, eqn in numbered for var in variables(eqn.invars)}
+    return uses | dict.fromkeys(variables(outputs), end)
 
 
 def sub_jaxprs(eqn: Equation) -> list[Jaxpr]:

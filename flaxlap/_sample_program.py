@@ -33,8 +33,7 @@ def _evaluate(equations: Sequence[_compat.Equation], env: dict[Any, Any]) -> dic
 
 def _footprints(equations: Sequence[_compat.Equation], outputs: Sequence[Any]) -> Iterator[tuple[int, int]]:
     """For each equation: the bytes that it makes, and the bytes alive then, if nothing were fused."""
-    last_use = {var: i for i, eqn in enumerate(equations) for var in _compat.variables(eqn.invars)}
-    last_use |= dict.fromkeys(_compat.variables(outputs), len(equations))
+    last_use = _compat.last_uses(enumerate(equations), outputs, len(equations))
     alive: dict[Any, int] = {}
     for position, eqn in enumerate(equations):
         inner = [

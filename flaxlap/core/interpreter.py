@@ -97,8 +97,7 @@ def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool
     needed = wanted_variables(body, [True] * len(body.outvars) if wanted is None else wanted)
     env = dict(zip([*body.constvars, *body.invars], [*closed.consts, *args], strict=True))
     carrying = [(i, eqn) for i, eqn in enumerate(body.eqns) if not needed.isdisjoint(eqn.outvars)]
-    last_read = {var: i for i, eqn in carrying for var in _compat.variables(eqn.invars)}
-    last_read |= dict.fromkeys(_compat.variables(body.outvars), len(body.eqns))
+    last_read = _compat.last_uses(carrying, body.outvars, len(body.eqns))
     live = {var for var, x in env.items() if is_jet(x)}
     restarts, position = bottleneck.Restarts(context), 0
 
@@ -126,9 +125,14 @@ def run(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool
     return [restarts.back_to((), read(var)) for var in body.outvars]
 
 
+def only_wanted(wanted: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
+    """Drops the derivatives of the others."""
+    return [x if want else value_of(x) for want, x in zip(wanted, xs)]
+
+
 def run_to_the_end(jaxpr: Any, args: Sequence[Any], context: Context, wanted: Sequence[bool]) -> list[Any]:
     """The same, with nothing left pending, and with arrays for the outputs that are not wanted."""
-    outputs = [x if want else value_of(x) for x, want in zip(run(jaxpr, args, context, wanted), wanted)]
+    outputs = only_wanted(wanted, run(jaxpr, args, context, wanted))
     with context.liveness.entering(lambda _: filter(is_jet, outputs)):
         return settled(outputs)
 

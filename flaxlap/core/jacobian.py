@@ -67,6 +67,11 @@ class Jacobian:
         """The number of derivatives carried for each element."""
         return sum(term.width for term in self.terms)
 
+    @property
+    def full_term(self) -> Term | None:
+        """The only term, if there is just one and it is stored for every element."""
+        return self.terms[0] if len(self.terms) == 1 and self.terms[0].data.shape[1:] == self.shape else None
+
     def __add__(self, other: "Jacobian") -> "Jacobian":
         shape = np.broadcast_shapes(self.shape, other.shape)
         return Jacobian.of(shape, self.broadcast_to(shape).terms + other.broadcast_to(shape).terms)

@@ -66,15 +66,15 @@ class Chain:
         base = self.base
         if self.second is None or not self.has_shape_of_base or base.has_square:
             return None
-        terms = base.jacobian.compact(base.shape).terms
-        if len(terms) != 1 or terms[0].index.shape[-1] > 1 or base.shape[-1] < operands.MIN_FEATURES:
+        term = base.jacobian.compact(base.shape).full_term
+        if term is None or term.index.shape[-1] > 1 or base.shape[-1] < operands.MIN_FEATURES:
             return None
-        index = terms[0].index
-        if terms[0].data.shape[1:] != base.shape or (function := self.operands(index)) is None:
+        index = term.index
+        if (function := self.operands(index)) is None:
             return None
         jacobian, laplacian = elementwise_op(
             self.context.kernels,
-            jacobian=operands.slots_by_rows(terms[0].data, base.shape),
+            jacobian=operands.slots_by_rows(term.data, base.shape),
             laplacian=operands.as_rows(base.laplacian, base.shape),
             **function,
         )

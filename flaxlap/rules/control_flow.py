@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from flaxlap import _compat
 from flaxlap.core import interpreter
 from flaxlap.core.context import Context
-from flaxlap.core.jet import JetArray, is_jet, linear, value_of
+from flaxlap.core.jet import JetArray, is_jet, linear
 from flaxlap.core.layout import Layout, Packed, pack, settled, unpack
 from flaxlap.core.registry import Call, rule_for
 from flaxlap.rules import families
@@ -65,10 +65,6 @@ def _needed_carries(body: Any, first: int, wanted: list[bool], count: int) -> li
         wanted = more
 
 
-def _only(wanted: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
-    return [x if want else value_of(x) for want, x in zip(wanted, xs)]
-
-
 def _swap_leading(packed: Packed) -> Packed:
     value, data, laplacian = packed
     return value, None if data is None else jnp.swapaxes(data, 0, 1), laplacian
@@ -80,7 +76,11 @@ def scan(call: Call) -> Any:
     first, count = _compat.scan_counts(p, len(call.args))
     wanted = _needed_carries(p["jaxpr"], first, call.wanted, count)
     args = settled(call.args)
-    consts, init, xs = args[:first], _only(wanted, args[first : first + count]), args[first + count :]
+    consts, init, xs = (
+        args[:first],
+        interpreter.only_wanted(wanted, args[first : first + count]),
+        args[first + count :],
+    )
     stacked = [Layout.of(x, constant_along=[0]) for x in xs]
     rows = [_swap_leading(parts) for parts in pack(stacked, xs)]
     row_layouts = [layout.with_index(lambda index: index[:, 0]) for layout in stacked]
@@ -113,7 +113,7 @@ def while_loop(call: Call) -> Any:
     p, args = call.params, settled(call.args)
     first, second = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
     wanted = _needed_carries(p["body_jaxpr"], p["body_nconsts"], call.wanted, len(call.wanted))
-    consts, init = args[first:second], _only(wanted, args[second:])
+    consts, init = args[first:second], interpreter.only_wanted(wanted, args[second:])
 
     def goes_on(values: Sequence[Any]) -> jax.Array:
         return _compat.as_function(p["cond_jaxpr"])(*call.values[:first], *values)[0]

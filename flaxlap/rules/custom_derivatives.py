@@ -22,6 +22,7 @@ from flaxlap.rules.generic import (
     TangentMap,
     by_forward_mode,
     no_derivative,
+    tangent_map,
 )
 
 
@@ -29,10 +30,6 @@ def _by_reverse_mode(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: A
     """The jvp as the transpose of the vjp, which is all that a custom_vjp has."""
     results, pull = jax.vjp(fn, values)
     return jax.linear_transpose(pull, results)((tangents,))[0]
-
-
-def _tangent_map(fn: Differentiable, mode: Derivative) -> TangentMap:
-    return functools.partial(mode, lambda x: fn(*x))
 
 
 def _both_derivatives(tangents_of: TangentMap, second: Derivative, x: Arrays, u: Arrays, v: Arrays) -> Any:
@@ -51,7 +48,7 @@ def _second_order(fn: Differentiable, values: Arrays) -> tuple[Derivative, Deriv
     ]
     failures: list[Exception] = []
     for first, second in modes:
-        both = functools.partial(_both_derivatives, _tangent_map(fn, first), second)
+        both = functools.partial(_both_derivatives, tangent_map(fn, first), second)
         try:
             program = jax.make_jaxpr(both)(values, values, values)
             if not _compat.holds(program, "custom_lin"):  # stands for a jvp that does not exist
@@ -112,7 +109,7 @@ def custom_derivative(call: Call) -> Any:
         elementwise = forward and len(results) == 1 and _is_elementwise([*jets, *results], ties)
         if elementwise and (chains := shared_chains(jets, call.context)):
             return _extend_chain(fn, chains, program)
-        return fn.push_forward(_tangent_map(fn, first), ties, bend)
+        return fn.push_forward(tangent_map(fn, first), ties, bend)
     except errors.Error:
         raise
     except DERIVATIVE_FAILURES as cause:

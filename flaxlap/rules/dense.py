@@ -138,9 +138,9 @@ class Product:
 
     def derive_with_residual(self, chain: Chain, residual: Jacobian, scale: MaybeArray) -> Derivatives | None:
         """The same, with `residual` times `scale` added to the Jacobian."""
-        if len(residual.terms) != 1 or residual.terms[0].data.shape[1:] != self.shape:
+        if (term := residual.full_term) is None:
             return None
-        return self._fuse(None if chain.first is None else chain, residual.terms[0], scale)
+        return self._fuse(None if chain.first is None else chain, term, scale)
 
     def _fuse(
         self, chain: Chain | None, residual: Term | None = None, scale: MaybeArray = None

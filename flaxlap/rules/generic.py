@@ -34,8 +34,8 @@ def by_forward_mode(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: Ar
     return jax.jvp(fn, (values,), (tangents,))[1]
 
 
-def tangent_map(fn: Callable[..., Arrays]) -> TangentMap:
-    return lambda values, tangents: jax.jvp(fn, values, tangents)[1]
+def tangent_map(fn: Callable[..., Arrays], mode: Derivative = by_forward_mode) -> TangentMap:
+    return functools.partial(mode, lambda values: fn(*values))
 
 
 def _move_axes(index: Index, source: Sequence[Any], target: Sequence[Any], rank: int) -> Index:

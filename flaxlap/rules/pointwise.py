@@ -14,17 +14,10 @@ from flaxlap.core.context import Context
 from flaxlap.core.jacobian import Jacobian
 from flaxlap.core.jet import JetArray, MaybeArray, add, derivatives_of, is_jet, linear, times
 from flaxlap.core.registry import Call, rule_for
-from flaxlap.core.term import Term
 from flaxlap.kernels.inner import inner as inner_op
 from flaxlap.rules import families, operands
 from flaxlap.rules.chain import Chain, chain_of, compose, differentiate, extend, filled, shared_chains
 from flaxlap.rules.sums import Sum
-
-
-def _full_term(x: JetArray) -> Term | None:
-    """The Jacobian, if it is one term that is stored for every element."""
-    terms = x.jacobian.terms
-    return terms[0] if len(terms) == 1 and terms[0].data.shape[1:] == x.shape else None
 
 
 def _inner(a: JetArray, b: JetArray, context: Context) -> MaybeArray:
@@ -37,7 +30,7 @@ def _inner(a: JetArray, b: JetArray, context: Context) -> MaybeArray:
         or b.shape not in (a.shape, (*a.shape[:-1], 1))
     ):
         return a.inner(b, context.metric)
-    left, right = _full_term(a), _full_term(b)
+    left, right = a.jacobian.full_term, b.jacobian.full_term
     if not left or not right or not support.same(left.index, right.index):
         return a.inner(b, context.metric)
     lowered = context.metric.lower(right, left.index)
