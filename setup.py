@@ -18,7 +18,7 @@ import sys
 import setuptools
 from setuptools.command.build_py import build_py
 
-KERNELS = pathlib.Path("flaxlap/kernels")
+KERNELS = pathlib.Path("flaxlap/_src/kernels")
 CPU_LIBRARY = KERNELS / "libflaxlap_cpu.so"
 KFAC_JAX = pathlib.Path("flaxlap/kfac/_kfac_jax")
 

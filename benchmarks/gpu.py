@@ -23,7 +23,7 @@ SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
 
 _DESCRIBE = """
 import jax, sys
-from flaxlap.kernels import library
+from flaxlap._src.kernels.runtime import library
 if jax.default_backend() != "gpu":
     sys.exit("JAX finds no GPU. Install jax[cuda13] on a machine that has one.")
 if library.load("cuda") is None:

@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from absl import app, flags
 
 from benchmarks import measure
-from flaxlap.kernels.attention import attention
-from flaxlap.kernels.elementwise import elementwise
-from flaxlap.kernels.norm import layer_norm
-from flaxlap.kernels.op import Op
-from flaxlap.kernels.slogdet import slogdet
+from flaxlap._src.kernels.attention import attention
+from flaxlap._src.kernels.elementwise import elementwise
+from flaxlap._src.kernels.norm import layer_norm
+from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.slogdet import slogdet
 
 _WALKERS = flags.DEFINE_integer("kernel_walkers", 1024, "The batch in float32; float64 takes half of it.")
 

@@ -1,55 +1,28 @@
 load("//tools:python.bzl", "py_library")
-load("//tools:sources.bzl", "sources")
+load("//tools:sources.bzl", "BUILT_IN_PLACE", "sources")
 
 sources()
 
-# Imports point one way, and a file that imports what its target's deps do not reach fails the build:
-#
-#   :compat < core < kernels < rules < :jets < layers < :transform < operators, kfac
+KFAC = [
+    "kfac/**/*.py",
+    "_src/optimizers/kfac/**/*.py",
+]
 
-py_library(
-    name = "compat",
-    srcs = ["_compat.py"],
-    visibility = [":__subpackages__"],
-)
-
-py_library(
-    name = "jets",
-    srcs = ["jets.py"],
-    visibility = [":__subpackages__"],
-    deps = ["//flaxlap/rules"],
-)
-
-py_library(
-    name = "transform",
-    srcs = glob(
-        ["*.py"],
-        exclude = [
-            "__init__.py",
-            "_compat.py",
-            "jets.py",
-        ],
-    ),
-    visibility = [":__subpackages__"],
-    deps = ["//flaxlap/layers"],
-)
-
-# All that `import flaxlap` loads.
+# All that `import flaxlap` may load.
 py_library(
     name = "python",
-    srcs = ["__init__.py"],
+    srcs = glob(
+        ["**/*.py"],
+        exclude = KFAC,
+    ),
     data = ["py.typed"],
-    unchecked_imports = ["flaxlap.kfac"],
     visibility = ["//visibility:public"],
-    deps = [
-        ":transform",
-        "//flaxlap/operators",
-    ],
+    deps = ["//flaxlap/_src/kernels"],
 )
 
 py_library(
     name = "without_kfac",
-    data = ["//flaxlap/kernels:cpu"],
+    data = ["//flaxlap/_src/kernels:cpu"],
     visibility = ["//visibility:public"],
     deps = [":python"],
 )
@@ -57,17 +30,21 @@ py_library(
 # What pip installs.
 py_library(
     name = "flaxlap",
+    srcs = glob(
+        KFAC,
+        exclude = BUILT_IN_PLACE,
+    ),
     visibility = ["//visibility:public"],
     deps = [
         ":without_kfac",
-        "//flaxlap/kfac",
+        "//third_party/kfac_jax",
     ],
 )
 
 # What the wheel holds.
 py_library(
     name = "with_cuda",
-    data = ["//flaxlap/kernels:cuda"],
+    data = ["//flaxlap/_src/kernels:cuda"],
     visibility = ["//:__pkg__"],
     deps = [":flaxlap"],
 )

@@ -4,14 +4,14 @@ import importlib
 import types
 
 from flaxlap import jets, nn, operators
-from flaxlap._check_rule import check_rule
-from flaxlap._chunking import chunked_vmap
-from flaxlap._custom_rules import custom_laplacian, register_primitive_rule
-from flaxlap._explain import explain
-from flaxlap._transform import Jet, forward_laplacian
-from flaxlap._weights import LowRank
-from flaxlap.core.errors import EfficiencyWarning, Error
-from flaxlap.layers.interceptor import intercept, register_layer_rule
+from flaxlap._src.chunking.mapping import chunked_vmap
+from flaxlap._src.custom.custom_rules import custom_laplacian, register_primitive_rule
+from flaxlap._src.errors import EfficiencyWarning, Error
+from flaxlap._src.nnx.interceptor import intercept, register_layer_rule
+from flaxlap._src.transform.check_rule import check_rule
+from flaxlap._src.transform.explain import explain
+from flaxlap._src.transform.laplacian import Jet, forward_laplacian
+from flaxlap._src.transform.weights import LowRank
 
 __all__ = [
     "EfficiencyWarning",

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from flaxlap.kernels import library
+from flaxlap._src.kernels.runtime import library
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)

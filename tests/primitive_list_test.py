@@ -1,7 +1,7 @@
 import importlib
 
-from flaxlap import _compat
-from flaxlap.core import registry
+from flaxlap._src import versions
+from flaxlap._src.interpret import registry
 from tests.out_of_scope import OUT_OF_SCOPE
 
 
@@ -13,7 +13,7 @@ def test_every_primitive_is_handled_or_declared():
         "jax.experimental.checkify",
     ):
         importlib.import_module(module)
-    names = {primitive.name for primitive in _compat.jax_primitives()}
+    names = {primitive.name for primitive in versions.jax_primitives()}
     assert len(names) > 200
     assert {name for name in names if not registry.has_rule(name)} - set(OUT_OF_SCOPE) == set()
     assert [name for name in OUT_OF_SCOPE if registry.has_rule(name)] == []

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import flaxlap
-from flaxlap.kernels import library
+from flaxlap._src.kernels.runtime import library
 from tests.oracle import assert_close, assert_matches_oracle, curved, indefinite, normal
 
 # The batch and every layer's width divide by 4, so that slicing the weights by mistake would compile.

@@ -114,7 +114,7 @@ def test_choice_of_kernels():
 
 
 def test_missing_library_warns_once_and_still_works(monkeypatch):
-    from flaxlap.kernels import library
+    from flaxlap._src.kernels.runtime import library
 
     expected = jax.jit(jet_of)(PARAMS, X)
     monkeypatch.setattr(library, "load", lambda platform: None)

@@ -25,29 +25,19 @@ def _runfiles(ctx, files, targets):
 
 def _py_library(ctx):
     sources = depset(ctx.files.srcs, transitive = [dep[PythonInfo].sources for dep in ctx.attr.deps])
-    checked = ctx.actions.declare_file(ctx.label.name + ".imports_checked")
-    arguments = ctx.actions.args()
-    arguments.add("--stamp", checked)
-    arguments.add_all("--sources", ctx.files.srcs)
-    arguments.add_all("--declared", sources)
-    arguments.add_all("--unchecked", ctx.attr.unchecked_imports)
-    run_tool(ctx, ctx.file._check, [arguments], ctx.files.srcs, outputs = [checked], mnemonic = "CheckImports")
     return [
         DefaultInfo(runfiles = _runfiles(ctx, ctx.files.srcs + ctx.files.data, ctx.attr.deps)),
-        OutputGroupInfo(_validation = [checked]),
         PythonInfo(sources = sources),
     ]
 
 py_library = rule(
     _py_library,
-    attrs = TOOL_ATTRS | {
+    attrs = {
         "data": attr.label_list(allow_files = True),
         "deps": attr.label_list(providers = [PythonInfo]),
         "srcs": attr.label_list(allow_files = [".py"]),
-        "unchecked_imports": attr.string_list(doc = "Packages that are generated, or loaded on first use."),
-        "_check": attr.label(default = "//tools:check_imports.py", allow_single_file = True),
     },
-    doc = "Python files. Building them fails if they import a part of flaxlap that `deps` does not reach.",
+    doc = "Python files.",
 )
 
 _LAUNCHER = """#!/bin/bash

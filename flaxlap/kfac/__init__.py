@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
         error.add_note("The build generates that package. In a source tree, run `pip install -e .` first.")
     raise
 
-from flaxlap.kfac._optax import scale_by_kfac
-from flaxlap.kfac._optimizer import Optimizer
+from flaxlap._src.optimizers.kfac.optax import scale_by_kfac
+from flaxlap._src.optimizers.kfac.optimizer import Optimizer
 
 __all__ = ["Optimizer", "kfac_jax", "scale_by_kfac"]

@@ -20,33 +20,6 @@ def tool(name, *arguments, cwd=None):
 
 
 @pytest.mark.parametrize(
-    ("statement", "allowed"),
-    [
-        ("import jax, flaxlap_plugin", True),
-        ("from flaxlap import _compat", True),
-        ("from flaxlap.core.jet import JetArray", True),
-        ("from . import jet", True),
-        ("from flaxlap.generated.deep import name", True),
-        ("import flaxlap", False),
-        ("import flaxlap.rules.dense", False),
-        ("from flaxlap import _compat, jets", False),
-        ("from flaxlap.rules import dense", False),
-        ("from ..rules import dense", False),
-        ("def later():\n    from flaxlap import layers", False),
-    ],
-)
-def test_an_import_against_the_layering_fails_the_build(statement, allowed, tmp_path):
-    source = "flaxlap/core/term.py"
-    (tmp_path / source).parent.mkdir(parents=True)
-    (tmp_path / source).write_text(statement)
-    declared = ["flaxlap/_compat.py", "flaxlap/core/__init__.py", "flaxlap/core/jet.py"]
-    options = ["--stamp=stamp", "--sources", source, "--unchecked=flaxlap.generated", "--declared", *declared]
-    result = tool("check_imports.py", *options, cwd=tmp_path)
-    assert (result.returncode == 0) == allowed
-    assert result.stderr.startswith(f"{source}:") != allowed
-
-
-@pytest.mark.parametrize(
     ("cases", "status", "line"),
     [
         (["", "", "<skipped/>"], 0, "2 passed, 0 failed, 1 skipped"),

@@ -47,7 +47,7 @@ def test_holds_the_package_and_nothing_else(wheel):
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_kernel_library_loads_without_a_gpu_and_names_no_build_path(wheel, platform, tmp_path):
-    name = f"flaxlap/kernels/libflaxlap_{platform}.so"
+    name = f"flaxlap/_src/kernels/libflaxlap_{platform}.so"
     assert ctypes.CDLL(wheel.extract(name, tmp_path)).flaxlap_elementwise
     assert not re.findall(rb"/execroot/|/external/gcc/", wheel.read(name))
 

@@ -24,5 +24,5 @@ pytest_test(
     src = "cpu_test.py",
     data = [":helpers"] + ASAN_RUNTIME,
     exports = ASAN_EXPORTS,
-    placed = {"//flaxlap/kernels:cpu_asan": "flaxlap/kernels/libflaxlap_cpu.so"},
+    placed = {"//flaxlap/_src/kernels:cpu_asan": "flaxlap/_src/kernels/libflaxlap_cpu.so"},
 )

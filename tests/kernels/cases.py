@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap.kernels.attention import attention
-from flaxlap.kernels.dense import dense, product
-from flaxlap.kernels.elementwise import elementwise
-from flaxlap.kernels.grouped import grouped
-from flaxlap.kernels.inner import inner
-from flaxlap.kernels.norm import layer_norm, rms_norm
-from flaxlap.kernels.row_sums import row_sums
-from flaxlap.kernels.slogdet import slogdet
+from flaxlap._src.kernels.attention import attention
+from flaxlap._src.kernels.dense import dense, product
+from flaxlap._src.kernels.elementwise import elementwise
+from flaxlap._src.kernels.grouped import grouped
+from flaxlap._src.kernels.inner import inner
+from flaxlap._src.kernels.norm import layer_norm, rms_norm
+from flaxlap._src.kernels.row_sums import row_sums
+from flaxlap._src.kernels.slogdet import slogdet
 
 # Each operand's axes, by letter. "1" replaces the letter of an axis that the operand shares.
 _ACTIVATION = dict(first="ro", second="ro", keep="ro", diagonal="rk", gram="rkk")

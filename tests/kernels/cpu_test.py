@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from flaxlap.kernels import library
+from flaxlap._src.kernels.runtime import library
 from tests.kernels import cases
 
 pytestmark = [

@@ -14,7 +14,7 @@ pytest_tests(
         ["**/*_test.py"],
         exclude = ["emulation_test.py"],
     ),
-    data = HELPERS + ["//flaxlap/kernels:cuda"],
+    data = HELPERS + ["//flaxlap/_src/kernels:cuda"],
     deps = ["//flaxlap:without_kfac"],
 )
 
@@ -29,8 +29,8 @@ SANITIZERS = {
         name = "emulator_" + name,
         srcs = glob(["emulation/*.cc"]),
         hdrs = glob(["emulation/*.h"]) + [
-            "//flaxlap/kernels:cuda_hdrs",
-            "//flaxlap/kernels:cuda_srcs",
+            "//flaxlap/_src/kernels:cuda_hdrs",
+            "//flaxlap/_src/kernels:cuda_srcs",
         ],
         out = "bin/emulator_" + name,
         copts = [

@@ -10,10 +10,10 @@ from flax import nnx
 
 import flaxlap
 from benchmarks.workloads import FermiNet, Psiformer
-from flaxlap.kernels.attention import attention
-from flaxlap.kernels.elementwise import elementwise
-from flaxlap.kernels.norm import layer_norm
-from flaxlap.kernels.slogdet import slogdet
+from flaxlap._src.kernels.attention import attention
+from flaxlap._src.kernels.elementwise import elementwise
+from flaxlap._src.kernels.norm import layer_norm
+from flaxlap._src.kernels.slogdet import slogdet
 from tests.kernels import cases
 from tests.kernels.cuda import shapes
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from flaxlap.kernels.elementwise import elementwise
+from flaxlap._src.kernels.elementwise import elementwise
 from tests.kernels import cases
 from tests.kernels.cuda import emulator, shapes
 

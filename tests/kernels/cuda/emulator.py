@@ -39,7 +39,9 @@ def binary(sanitizer):
     compiler = shutil.which(os.environ.get("CXX", "c++"))
     if not compiler or not _can_sanitize(compiler, sanitizer):
         pytest.skip(f"needs a C++ compiler whose {sanitizer} runs here")
-    sources = [path for folder in (FOLDER, ROOT / "flaxlap/kernels") for path in sorted(folder.rglob("*"))]
+    sources = [
+        path for folder in (FOLDER, ROOT / "flaxlap/_src/kernels") for path in sorted(folder.rglob("*"))
+    ]
     sources = [p for p in sources if p.suffix in (".h", ".cu", ".cuh", ".cc") and not p.match("cpu*")]
     digest = hashlib.sha256(b"".join(p.read_bytes() for p in sources if p.parent.name != "cpu")).hexdigest()
     path = ROOT / "build" / f"emulator_{sanitizer}_{digest[:16]}"

@@ -10,7 +10,7 @@ from flax import nnx
 
 import flaxlap
 from benchmarks.workloads import Psiformer
-from flaxlap.kernels import library
+from flaxlap._src.kernels.runtime import library
 from tests.kernels import cases
 from tests.kernels.cuda import shapes
 

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import flaxlap
-from flaxlap.kernels import library, self_check
+from flaxlap._src.kernels.runtime import library, self_check
 from tests.kernels import cases
 
 pytestmark = pytest.mark.needs_kernels

@@ -1,9 +1,9 @@
 """The cases of the CUDA kernels: the common ones that they accept, and one for each path of their own."""
 
-from flaxlap.kernels.attention import attention
-from flaxlap.kernels.elementwise import elementwise
-from flaxlap.kernels.norm import layer_norm, rms_norm
-from flaxlap.kernels.slogdet import slogdet
+from flaxlap._src.kernels.attention import attention
+from flaxlap._src.kernels.elementwise import elementwise
+from flaxlap._src.kernels.norm import layer_norm, rms_norm
+from flaxlap._src.kernels.slogdet import slogdet
 from tests.kernels import cases
 
 _BIASED = "bias_jacobian bias_laplacian mask diagonal"

@@ -10,10 +10,10 @@
 #include <string>
 #include <vector>
 
-#include "flaxlap/kernels/attention/cuda.cu"
-#include "flaxlap/kernels/elementwise/cuda.cu"
-#include "flaxlap/kernels/norm/cuda.cu"
-#include "flaxlap/kernels/slogdet/cuda.cu"
+#include "flaxlap/_src/kernels/attention/cuda.cu"
+#include "flaxlap/_src/kernels/elementwise/cuda.cu"
+#include "flaxlap/_src/kernels/norm/cuda.cu"
+#include "flaxlap/_src/kernels/slogdet/cuda.cu"
 #include "tests/kernels/cuda/emulation/planted.h"
 
 namespace {

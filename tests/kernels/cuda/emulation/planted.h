@@ -1,7 +1,7 @@
 // Kernels with known faults, which show that the emulation finds such faults. Each reverses 64 items.
-#include "flaxlap/kernels/cuda/block.cuh"
-#include "flaxlap/kernels/cuda/launch.cuh"
-#include "flaxlap/kernels/elementwise/call.h"
+#include "flaxlap/_src/kernels/elementwise/call.h"
+#include "flaxlap/_src/kernels/runtime/cuda/block.cuh"
+#include "flaxlap/_src/kernels/runtime/cuda/launch.cuh"
 
 namespace flaxlap::cuda::planted {
 

@@ -1,0 +1,1 @@
+"""Jets, and the Jacobians and metrics that they are made of."""

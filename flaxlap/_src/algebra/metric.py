@@ -1,0 +1,226 @@
+"""The matrix W of tr(W H), and the inner products of Jacobians under it."""
+
+import abc
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from flaxlap._src.algebra import support
+from flaxlap._src.algebra.contract import contract
+from flaxlap._src.algebra.jacobian import Jacobian
+from flaxlap._src.algebra.support import DEAD, Index
+from flaxlap._src.algebra.term import Term, expand, masked
+
+HIGHEST = lax.Precision.HIGHEST
+
+
+def _rows(table: jax.Array, index: Any) -> jax.Array:
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _weigh(block: jax.Array, data: jax.Array) -> jax.Array:
+    """out[k, p] = sum_l block[k, l, p] data[l, p], for real `block` and broadcast positions p."""
+    if jnp.iscomplexobj(data):
+        return lax.complex(_weigh(block, data.real), _weigh(block, data.imag))
+    block = block.astype(data.dtype)
+    axes = range(data.ndim - 1)
+    return contract(block, ["k", "l", *axes], data, ["l", *axes], ["k", *axes], data.dtype)
+
+
+def _lowered_size(term: Term, onto: Index) -> int:
+    return len(onto) * math.prod(
+        np.broadcast_shapes(term.data.shape[1:], term.index.shape[1:], onto.shape[1:])
+    )
+
+
+class Metric(abc.ABC):
+    """A symmetric W over `size` inputs. Only the entries that two supports meet are touched."""
+
+    size: int
+
+    @abc.abstractmethod
+    def lower(self, term: Term, onto: Index) -> jax.Array:
+        """out[k, p] = sum_l W[onto[k, p], term.index[l, p]] term.data[l, p]; any value in dead slots."""
+
+    def cost(self, term: Term, onto: Index) -> int:
+        """Of `lower`, in operations."""
+        return term.width * _lowered_size(term, onto)
+
+    def couples(self, a: Index, b: Index) -> bool:
+        """False only if W is known to vanish between the two supports."""
+        return True
+
+    def block(self, a: Index, b: Index, dtype: Any) -> jax.Array:
+        """out[k, l, p] = W[a[k, p], b[l, p]]; any finite value in dead slots."""
+        unit = jnp.eye(len(b), dtype=dtype).reshape(len(b), len(b), *[1] * (b.ndim - 1))
+        return self.lower(Term(unit, b[:, None]), a[:, None])
+
+    def slot_weights(self, index: Index, dtype: Any) -> tuple[str, jax.Array | None] | None:
+        """W within one support, for a kernel: its form and entries. None if that would be wasteful."""
+        return "full", self.block(index, index, dtype)
+
+    def inner(self, a: Jacobian, b: Jacobian) -> jax.Array | None:
+        """<Ja, W Jb> for each element, without conjugation; None if it is zero."""
+        shape = np.broadcast_shapes(a.shape, b.shape)
+        left, right = a.broadcast_to(shape).terms, b.broadcast_to(shape).terms
+        total = None
+        for i, s in enumerate(left):
+            for j, t in enumerate(right):
+                if (a is b and j < i) or not self.couples(s.index, t.index):
+                    continue
+                kept, moved = self.choose_side(s, t)
+                part = jnp.sum(kept.data * self.lower(moved, kept.index), 0)
+                part = 2 * part if a is b and j > i else part
+                total = part if total is None else total + part
+        return total
+
+    def choose_side(self, a: Term, b: Term) -> tuple[Term, Term]:
+        """Which term to keep and which to lower onto it, for the least work."""
+        return (a, b) if a.data.size // a.width >= b.data.size // b.width else (b, a)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Diagonal(Metric):
+    """W = diag(entries), or the identity."""
+
+    size: int
+    entries: jax.Array | None = None
+
+    def lower(self, term: Term, onto: Index) -> jax.Array:
+        data = term.onto(onto)
+        if self.entries is None:
+            return data
+        return data * _rows(self.entries, np.maximum(onto, 0)).astype(data.dtype)
+
+    def cost(self, term: Term, onto: Index) -> int:
+        return _lowered_size(term, onto)
+
+    def couples(self, a: Index, b: Index) -> bool:
+        return support.same(a, b) or bool((support.locate(*sorted((a, b), key=len)) != DEAD).any())
+
+    def slot_weights(self, index: Index, dtype: Any) -> tuple[str, jax.Array | None]:
+        if self.entries is None:
+            return "identity", None
+        return "diagonal", _rows(self.entries, np.maximum(index, 0)).astype(dtype)
+
+    def choose_side(self, a: Term, b: Term) -> tuple[Term, Term]:
+        return (a, b) if a.width <= b.width else (b, a)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dense(Metric):
+    """Any symmetric matrix."""
+
+    size: int
+    matrix: jax.Array
+
+    def lower(self, term: Term, onto: Index) -> jax.Array:
+        return _weigh(self.block(onto, term.index, self.matrix.dtype), term.data)
+
+    def block(self, a: Index, b: Index, dtype: Any) -> jax.Array:
+        if not (_is_consecutive(a) and _is_consecutive(b)):
+            return _rows(self.matrix, (np.maximum(a, 0)[:, None], np.maximum(b, 0)[None])).astype(dtype)
+        corners = np.stack(np.broadcast_arrays(a[0], b[0]), -1)
+        if corners.size == 2:
+            row, column = corners.ravel().tolist()
+            block = self.matrix[row : row + len(a), column : column + len(b)]
+            return block.reshape(len(a), len(b), *a.shape[1:]).astype(dtype)
+        rank = a.ndim - 1
+        numbers = lax.GatherDimensionNumbers((rank, rank + 1), (), (0, 1))
+        blocks = lax.gather(self.matrix, corners, numbers, (len(a), len(b)), mode="promise_in_bounds")
+        return jnp.moveaxis(blocks, (rank, rank + 1), (0, 1)).astype(dtype)
+
+
+def _is_consecutive(index: Index) -> bool:
+    return bool((index[0] != DEAD).all() and (np.diff(index, axis=0) == 1).all())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factored(Metric):
+    """W = B B^T."""
+
+    size: int
+    factor: jax.Array
+
+    def lower(self, term: Term, onto: Index) -> jax.Array:
+        rank = self.factor.shape[1]
+        if len(onto) * term.width <= rank * (len(onto) + term.width):
+            return _weigh(self.block(onto, term.index, self.factor.dtype), term.data)
+        projected = _weigh(jnp.moveaxis(self._at(term.index), -1, 0), term.data)
+        return _weigh(jnp.moveaxis(self._at(onto), -1, 1), projected)
+
+    def block(self, a: Index, b: Index, dtype: Any) -> jax.Array:
+        return jnp.einsum("k...r,l...r->kl...", self._at(a), self._at(b), precision=HIGHEST).astype(dtype)
+
+    def slot_weights(self, index: Index, dtype: Any) -> tuple[str, jax.Array | None] | None:
+        return super().slot_weights(index, dtype) if len(index) <= 8 * self.factor.shape[1] + 16 else None
+
+    def _at(self, index: Index) -> jax.Array:
+        return _rows(self.factor, np.maximum(index, 0))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sparse(Metric):
+    """W[rows[n], columns[n]] += entries[n], with both triangles listed. The lists may be traced."""
+
+    size: int
+    rows: jax.Array
+    columns: jax.Array
+    entries: jax.Array
+
+    def slot_weights(self, index: Index, dtype: Any) -> None:
+        return None
+
+    def lower(self, term: Term, onto: Index) -> jax.Array:
+        axes = sorted({*support.varying_axes(onto), *support.varying_axes(term.index)})
+        shape = np.broadcast_shapes(onto.shape[1:], term.index.shape[1:])
+        count = math.prod(shape)
+        source, front = [axis + 1 for axis in axes], range(1, len(axes) + 1)
+        data = jnp.moveaxis(term.expanded(shape, axes), source, front)
+        rest = data.shape[len(axes) + 1 :]
+
+        # Every place at which an entry's row is wanted; then that place's slot for the entry's column.
+        places = _rows(jnp.asarray(self._places(expand(onto, shape).ravel())), self.rows)
+        position = jnp.maximum(places, 0) % count
+        slot, found = _search(expand(term.index, shape).reshape(term.width, count), position, self.columns)
+        found &= places != DEAD
+
+        picked = _rows(data.reshape(-1, math.prod(rest)), slot * count + position)
+        picked = masked(picked, found[..., None]) * self.entries.astype(data.dtype)[:, None, None]
+        targets = jnp.where(found, places, len(onto) * count).ravel()
+        total = jax.ops.segment_sum(picked.reshape(len(targets), math.prod(rest)), targets, len(onto) * count)
+        return jnp.moveaxis(total.reshape(len(onto), *(shape[axis] for axis in axes), *rest), front, source)
+
+    def _places(self, names: np.ndarray) -> np.ndarray:
+        """For each input, where `names` holds it, padded with DEAD."""
+        order = np.argsort(names, kind="stable")
+        order = order[names[order] != DEAD]
+        rank = np.arange(len(order)) - np.searchsorted(names[order], names[order])
+        table = np.full((self.size, rank.max(initial=0) + 1), DEAD, np.int32)
+        table[names[order], rank] = order
+        return table
+
+
+def _search(index: Index, position: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The slot of index[:, position[n, m]] that holds wanted[n], and whether there is one."""
+    width, wanted = len(index), wanted[:, None]
+    if _is_consecutive(index):
+        slot = wanted - _rows(jnp.asarray(index[0], jnp.int32), position)
+        return jnp.clip(slot, 0, width - 1), (slot >= 0) & (slot < width)
+    order = np.argsort(index, axis=0)
+    ordered = jnp.asarray(np.take_along_axis(index, order, 0), jnp.int32)
+    low = jnp.zeros_like(position)
+    for bit in reversed(range((width - 1).bit_length())):
+        probe = jnp.minimum(low + (1 << bit), width - 1)
+        low = jnp.where(_rows(ordered, (probe, position)) <= wanted, probe, low)
+    return _rows(jnp.asarray(order, jnp.int32), (low, position)), _rows(ordered, (low, position)) == wanted
+
+
+for _kind in (Diagonal, Dense, Factored, Sparse):
+    _arrays = [field.name for field in dataclasses.fields(_kind) if field.name != "size"]
+    jax.tree_util.register_dataclass(_kind, data_fields=_arrays, meta_fields=["size"])

@@ -1,0 +1,1 @@
+"""Maps a function over a batch, a chunk at a time."""

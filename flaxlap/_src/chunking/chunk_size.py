@@ -1,0 +1,99 @@
+"""How many samples to take at once. The answer never depends on a device's load, so all hosts agree."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap._src import errors
+from flaxlap._src.chunking.sample_program import SampleProgram
+from flaxlap._src.interpret.interpreter import is_differentiable
+
+# A step's result should stay in cache, yet be large enough for XLA to share among threads. Weights are read
+# again for each chunk, so it should also be several times their size.
+_CPU_STEP, _CPU_STEP_PER_WEIGHT, _CPU_LARGEST_STEP = 2 << 20, 4, 6 << 20
+# Padding up to this share of a batch costs less than smaller chunks would.
+_IDLE_SHARE = 0.04
+_GPU_MEMORY_SHARE = 1 / 4
+_UNKNOWN_MEMORY = 8 << 30
+# Leaves room for the caller's own use of the results.
+_HEADROOM = 0.9
+# The compiler may order the steps worse than the program does.
+_SCHEDULE_MARGIN = 2
+
+
+def default(program: SampleProgram) -> int:
+    device = jax.config.jax_default_device or jax.local_devices()[0]
+    device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+    if device.platform == "cpu":
+        step = min(_CPU_STEP_PER_WEIGHT * program.largest_shared, _CPU_LARGEST_STEP)
+        return max(1, max(step, _CPU_STEP) // program.largest_step)
+    memory = (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
+    # Rounded down to a power of two, since like devices may reserve slightly different amounts.
+    return max(1, int(_GPU_MEMORY_SHARE * (1 << (memory.bit_length() - 1))) // program.peak)
+
+
+def evened(most: int, samples: int) -> int:
+    """A chunk of up to `most`. It is up to half smaller where that spares padding the last chunk."""
+    largest = -(-samples // -(-samples // most))
+    chunks = range(largest, largest // 2, -1)
+    return min(chunks, key=lambda chunk: max(-samples % chunk, _IDLE_SHARE * samples))
+
+
+def _with_gradient(fn: Callable[..., list[Any]], moving: Sequence[bool], reverse: bool) -> Callable[..., Any]:
+    def differentiated(*xs: Any) -> Any:
+        def of_moving(*own: Any) -> list[Any]:
+            rest = iter(own)
+            return [
+                y for y in fn(*(next(rest) if m else x for m, x in zip(moving, xs))) if is_differentiable(y)
+            ]
+
+        own = [x for m, x in zip(moving, xs) if m]
+        if not reverse:
+            return jax.jvp(of_moving, own, own)
+        results, pull = jax.vjp(of_moving, *own)
+        return pull([*map(jnp.conj, results)])
+
+    return differentiated
+
+
+def _measure(fn: Callable[..., list[Any]], args: Sequence[Any], moving: Sequence[bool]) -> int | None:
+    """The compiled program's temporary bytes; None where it cannot be compiled alone."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return None
+    shapes = [jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype) for x in args]
+    try:
+        traced = jax.jit(_with_gradient(fn, moving, True) if any(moving) else fn).trace(*shapes)
+    except NameError:  # it names an axis of an enclosing vmap
+        return None
+    except ValueError:  # a while loop has no reverse mode, so the caller is using forward mode
+        traced = jax.jit(_with_gradient(fn, moving, False)).trace(*shapes)
+    analysis = traced.lower().compile().memory_analysis()
+    return None if analysis is None else analysis.temp_size_in_bytes
+
+
+def fit(
+    run: Callable[..., list[Any]],
+    args: Sequence[Any],
+    moving: Sequence[bool],
+    program: SampleProgram,
+    most: int,
+    limit: int,
+) -> int:
+    """A chunk of at most `most` with which run(chunk, *args), differentiated by `moving`, fits `limit`."""
+    estimate = program.total if any(moving) else program.peak
+    chunk = max(1, min(most, limit // estimate))
+    while True:
+        needed = _measure(functools.partial(run, chunk), args, moving)
+        needed = _SCHEDULE_MARGIN * estimate * chunk if needed is None else needed
+        if needed <= (limit if chunk == 1 else _HEADROOM * limit):
+            return chunk
+        if chunk == 1:
+            raise errors.ArgumentValueError(
+                f"A single sample needs {needed:,} bytes{' to differentiate' * any(moving)}, but "
+                f"`memory_limit` is {limit:,} at {errors.source_line()}. Raise the limit, or use "
+                "`flaxlap.explain` to see which layer holds the widest Jacobian."
+            )
+        chunk = max(1, min(3 * chunk // 4, int(_HEADROOM * chunk * limit / needed)))

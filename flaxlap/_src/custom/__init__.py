@@ -1,0 +1,1 @@
+"""What users write rules with, and how a rule travels through tracing."""

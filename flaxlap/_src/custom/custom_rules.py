@@ -1,0 +1,138 @@
+"""Rules for users' own primitives and functions, and a check of them."""
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import Primitive
+
+from flaxlap._src import errors
+from flaxlap._src.interpret import registry
+from flaxlap._src.interpret.registry import Call
+from flaxlap._src.rules import marker, staging
+
+_R = TypeVar("_R", bound=Callable[..., Any])
+
+# Inside its own rule a function is the plain one, or the rule would call itself for ever.
+_running: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("flaxlap_running", default=())
+
+
+def register_primitive_rule(primitive: Primitive) -> Callable[[_R], _R]:
+    """Gives a JAX primitive a rule, in place of any that it had.
+
+    The rule is called as `rule(*args, **params)`, with a jet for each operand that depends on the input,
+    and builds the result with `flaxlap.jets`. If it returns `NotImplemented`, the built-in rules apply.
+
+    Example:
+        >>> import flaxlap, jax.extend, jax.numpy as jnp
+        >>> cube_p = jax.extend.core.Primitive("cube")
+        >>> _ = cube_p.def_impl(lambda x: x**3), cube_p.def_abstract_eval(lambda x: x)
+        >>> @flaxlap.register_primitive_rule(cube_p)
+        ... def _rule(x):
+        ...     return flaxlap.jets.elementwise(x, cube_p.bind(x.value), 3 * x.value**2, 6 * x.value)
+        >>> print(flaxlap.forward_laplacian(cube_p.bind)(2.0).laplacian)
+        12.0
+    """
+    if not isinstance(primitive, Primitive):
+        raise errors.ArgumentTypeError(
+            f"`register_primitive_rule` got {primitive!r} at {errors.source_line()}, which is not a JAX "
+            "primitive. Write `@flaxlap.register_primitive_rule(my_p)`; for a function, use "
+            "`custom_laplacian`."
+        )
+
+    def register(rule: _R) -> _R:
+        def user_rule(call: Call) -> Any:
+            count = len(call.equation.outvars)
+
+            def flat_rule(varying: Sequence[bool], args: Sequence[Any]) -> list[Any]:
+                out = rule(*marker.with_jets(varying, args), **call.params)
+                listed = (
+                    list(out) if isinstance(out, (tuple, list)) else out if out is NotImplemented else [out]
+                )
+                return marker.flat_results(listed, jax.tree.structure([0] * count), f"`{primitive.name}`")
+
+            results = staging.run_rule(flat_rule, call, f"`{primitive.name}`")
+            return results if results is NotImplemented or primitive.multiple_results else results[0]
+
+        registry.set_rule(primitive, user_rule)
+        return rule
+
+    return register
+
+
+def _as_rule_takes_them(rule: Any, fn: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """As passed if the rule accepts that; else by position and with defaults, as `jax.custom_jvp` does."""
+    try:
+        inspect.signature(rule).bind(*args, **kwargs)
+    except TypeError:
+        bound = inspect.signature(fn).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+    return args, kwargs
+
+
+class custom_laplacian:
+    """Wraps a function so that it can be given a rule, in the manner of `jax.custom_jvp`.
+
+    The rule is called with the function's arguments, with a jet for each array that depends on the
+    input, and builds the result with `flaxlap.jets`. If it returns `NotImplemented`, or there is none,
+    the primitive rules apply. Everywhere else, `jax.grad` included, the function is unchanged.
+
+    Example:
+        >>> import flaxlap, jax.numpy as jnp
+        >>> g = flaxlap.custom_laplacian(jnp.exp)
+        >>> @g.defrule
+        ... def _rule(x):
+        ...     y = jnp.exp(x.value)
+        ...     return flaxlap.jets.elementwise(x, y, y, y)
+        >>> print(flaxlap.forward_laplacian(g)(0.0).laplacian)
+        1.0
+    """
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        if not callable(fn):
+            raise errors.ArgumentTypeError(
+                f"`custom_laplacian` got a {type(fn).__name__} at {errors.source_line()}. Pass a function."
+            )
+        functools.update_wrapper(self, fn, updated=())
+        self._fn = fn
+        self._rule: Callable[..., Any] | None = None
+
+    def defrule(self, rule: _R) -> _R:
+        """Sets the rule. Usable as a decorator."""
+        self._rule = rule
+        return rule
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        rule, name = self._rule, getattr(self._fn, "__name__", "function")
+        arrays, rebuild = marker.split_arrays((args, kwargs))
+        if rule is None or not arrays or self in _running.get():
+            return self._fn(*args, **kwargs)
+        changed = []
+
+        def plain(*xs: Any) -> Any:
+            given = rebuild(xs)
+            before = marker.fingerprint(given)
+            out = self._fn(*given[0], **given[1])
+            changed.append(before != marker.fingerprint(given))
+            return out
+
+        jaxpr, shapes = jax.make_jaxpr(plain, return_shape=True)(*arrays)
+        if any(changed):  # a write into an argument would go to a copy
+            return self._fn(*args, **kwargs)
+        tree = jax.tree.structure(shapes)
+
+        def flat_rule(varying: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
+            own_args, own_kwargs = _as_rule_takes_them(
+                rule, self._fn, *rebuild(marker.with_jets(varying, xs))
+            )
+            token = _running.set((*_running.get(), self))
+            try:
+                return marker.flat_results(rule(*own_args, **own_kwargs), tree, name)
+            finally:
+                _running.reset(token)
+
+        return jax.tree.unflatten(tree, marker.bind(jaxpr, arrays, marker.Mark(name, "", flat_rule)))

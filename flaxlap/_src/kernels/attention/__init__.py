@@ -1,0 +1,82 @@
+"""The jet of softmax attention, for a diagonal metric."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap._src.algebra.metric import HIGHEST
+from flaxlap._src.algebra.support import Shape
+from flaxlap._src.kernels.runtime.op import Op
+
+_scores = functools.partial(jnp.einsum, "...ihd,...jhd->...hij", precision=HIGHEST)
+_mix = functools.partial(jnp.einsum, "...hij,...jhe->...ihe", precision=HIGHEST)
+
+
+def reference(
+    probabilities: jax.Array,  # [H, N, M], P = softmax(S), S = q k^T / sqrt(D) + bias
+    query: jax.Array,  # [N, H, D]
+    key: jax.Array,  # [M, H, D]
+    value: jax.Array,  # [M, H, E]
+    query_jacobian: jax.Array,  # [K, N, H, D]
+    key_jacobian: jax.Array,  # [K, M, H, D]
+    value_jacobian: jax.Array,  # [K, M, H, E]
+    query_laplacian: jax.Array,
+    key_laplacian: jax.Array,
+    value_laplacian: jax.Array,
+    bias_jacobian: jax.Array | None = None,  # [K, H or 1, N, M]
+    bias_laplacian: jax.Array | None = None,  # [H or 1, N, M]
+    mask: jax.Array | None = None,  # [H or 1, N, M], bool: a score is constant where it is false
+    diagonal: jax.Array | None = None,  # [K]
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the Jacobian [K, N, H, E] and the Laplacian [N, H, E] of P v.
+
+    With C = centred(J_S), where centred(X) = X - sum_j P X: J_P = P C and L_P = P centred(L_S + <C, C>).
+    """
+    scale = query.shape[-1] ** -0.5
+
+    def weighted_sum(x: jax.Array) -> jax.Array:
+        return jnp.sum(x if diagonal is None else x * diagonal[:, None, None, None], 0)
+
+    def centred(x: jax.Array) -> jax.Array:
+        return x - jnp.sum(jnp.broadcast_to(probabilities, x.shape) * x, -1, keepdims=True)
+
+    score_jacobian = scale * (_scores(query_jacobian, key) + _scores(query, key_jacobian))
+    crossed = 2 * weighted_sum(_scores(query_jacobian, key_jacobian))
+    score_laplacian = scale * (_scores(query_laplacian, key) + _scores(query, key_laplacian) + crossed)
+    if bias_jacobian is not None:
+        score_jacobian += bias_jacobian
+    if bias_laplacian is not None:
+        score_laplacian += bias_laplacian
+    if mask is not None:
+        score_jacobian = jnp.where(mask[None], score_jacobian, 0)
+        score_laplacian = jnp.where(mask, score_laplacian, 0)
+
+    shift = centred(score_jacobian)
+    moved = probabilities[None] * shift
+    bent = probabilities * centred(score_laplacian + weighted_sum(shift * shift))
+    laplacian = _mix(bent, value) + _mix(probabilities, value_laplacian)
+    laplacian += 2 * weighted_sum(_mix(moved, value_jacobian))
+    return _mix(moved, value) + _mix(probabilities, value_jacobian), laplacian
+
+
+def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
+    known = {"probabilities", "bias_jacobian", "bias_laplacian", "mask", "diagonal"}
+    known |= {x + part for x in ("query", "key", "value") for part in ("", "_jacobian", "_laplacian")}
+    # kMaxKeys and kMaxWidth in cuda.cu: a block holds all the keys in shared memory.
+    return shapes.keys() <= known and all(
+        keys <= 64 and heads * depth <= 2**24 for keys, heads, depth in (shapes["key"], shapes["value"])
+    )
+
+
+attention = Op(
+    "attention",
+    (
+        *("probabilities", "query", "key", "value", "query_jacobian", "key_jacobian", "value_jacobian"),
+        *("query_laplacian", "key_laplacian", "value_laplacian"),
+        *("bias_jacobian", "bias_laplacian", "mask", "diagonal"),
+    ),
+    reference,
+    accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
+)

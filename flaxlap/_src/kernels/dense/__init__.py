@@ -1,0 +1,68 @@
+"""The jet of a matrix product, with the elementwise function that follows it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap._src.algebra.metric import HIGHEST
+from flaxlap._src.kernels import elementwise
+from flaxlap._src.kernels.runtime.op import Op
+
+_product = functools.partial(jnp.dot, precision=HIGHEST)
+
+
+def _compose(
+    activate: Callable[..., tuple[jax.Array, ...]],
+    jacobian: jax.Array,  # [K, R, F]
+    kernel: jax.Array,  # [F, O]
+    laplacian: jax.Array | None = None,  # [R, F]
+    side_jacobian: jax.Array | None = None,  # [K, R, E]: more input features, not copied next to the F
+    side_kernel: jax.Array | None = None,  # [E, O]
+    jacobian_offset: jax.Array | None = None,  # [K, R or 1, O], added to the product
+    laplacian_offset: jax.Array | None = None,  # [R, O], added to the product
+    residual: jax.Array | None = None,  # [K, R, O], added to the resulting Jacobian
+    residual_scale: jax.Array | None = None,  # [], multiplies it
+    **activation: Any,  # the other operands of the elementwise op; none for a bare product
+) -> tuple[jax.Array, ...]:
+    out = _product(jacobian, kernel)
+    if side_jacobian is not None and side_kernel is not None:
+        out += _product(side_jacobian, side_kernel)
+    total = laplacian_offset
+    if laplacian is not None:
+        total = _product(laplacian, kernel) if total is None else total + _product(laplacian, kernel)
+    if activation:
+        out, total = activate(jacobian=out, laplacian=total, offset=jacobian_offset, **activation)
+    elif jacobian_offset is not None:
+        out += jacobian_offset
+    if residual is not None:
+        out += residual if residual_scale is None else residual_scale * residual
+    return out, jnp.zeros_like(out[0]) if total is None else total
+
+
+def _with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
+    return _compose(functools.partial(elementwise.elementwise, kernels), **operands)
+
+
+dense = Op(
+    "dense",
+    (
+        *("jacobian", "kernel", "laplacian", "side_jacobian", "side_kernel"),
+        *("jacobian_offset", "laplacian_offset", "first", "second", "keep", "diagonal", "gram"),
+        *("residual", "residual_scale"),
+    ),
+    functools.partial(_compose, elementwise.reference),
+    # A single output column leaves all but one vector lane idle.
+    accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
+    composition=_with_elementwise_kernel,
+)
+
+# rows[R, F] @ kernel[F, O]. XLA's CPU product is several times slower on the few rows of a chunk.
+product = Op(
+    "product",
+    ("rows", "kernel"),
+    lambda rows, kernel: (_product(rows, kernel),),
+    accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
+)

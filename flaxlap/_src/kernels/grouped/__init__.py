@@ -1,0 +1,14 @@
+"""A small matrix for each group, applied to every slot of a Jacobian where it lies."""
+
+import jax
+
+from flaxlap._src.algebra.contract import contract
+from flaxlap._src.kernels.runtime.op import Op
+
+
+def reference(jacobian: jax.Array, kernel: jax.Array) -> tuple[jax.Array]:
+    """out[k, g, o] = sum_f jacobian[k, g, f] kernel[g, f, o]."""
+    return (contract(jacobian, "kgf", kernel, "gfo", "kgo", jacobian.dtype),)
+
+
+grouped = Op("grouped", ("jacobian", "kernel"), reference, accepts={"cpu": lambda shapes: True})

@@ -1,0 +1,1 @@
+"""What all kernel ops share: binding, loading, sharding and checking."""

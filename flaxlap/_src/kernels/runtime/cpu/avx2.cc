@@ -1,0 +1,53 @@
+// The kernels for AVX2 with FMA.
+#include "flaxlap/_src/kernels/runtime/cpu/workers.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+namespace flaxlap::cpu::avx2 {
+
+constexpr int kVectorBytes = 32;
+constexpr int kTileVectors = 2;  // 12 of the 16 registers hold sums
+
+FLAXLAP_INLINE __m256i FirstWords(int count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+FLAXLAP_INLINE __m256 LoadPart(const float* from, int lanes) {
+  return _mm256_maskload_ps(from, FirstWords(lanes));
+}
+FLAXLAP_INLINE __m256d LoadPart(const double* from, int lanes) {
+  return _mm256_maskload_pd(from, FirstWords(2 * lanes));
+}
+
+// Masked stores are microcoded on AMD processors; plain ones of 16, 8 and 4 bytes are several times faster.
+FLAXLAP_INLINE void StorePart(float* to, __m256 v, int lanes) {
+  __m128 half = _mm256_castps256_ps128(v);
+  if (lanes & 4) {
+    _mm_storeu_ps(to, half);
+    half = _mm256_extractf128_ps(v, 1);
+  }
+  if (lanes & 2) {
+    _mm_storeu_si64(to + (lanes & 4), _mm_castps_si128(half));
+    half = _mm_movehl_ps(half, half);
+  }
+  if (lanes & 1) _mm_storeu_si32(to + (lanes & 6), _mm_castps_si128(half));
+}
+FLAXLAP_INLINE void StorePart(double* to, __m256d v, int lanes) {
+  StorePart(reinterpret_cast<float*>(to), _mm256_castpd_ps(v), 2 * lanes);
+}
+
+#include "flaxlap/_src/kernels/runtime/cpu/kernels.inc.h"
+
+}  // namespace flaxlap::cpu::avx2
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif  // __x86_64__

@@ -1,0 +1,182 @@
+"""An operation that has an XLA reference and may have native kernels.
+
+The calling convention: operands come in the order of `Op.operands`, without the absent ones, and the
+attribute `present` has bit i set if operand i is there. Every operand and result has the same number
+of leading batch axes, one for each `vmap`. An operand that a batch shares has size 1 there.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from flaxlap._src import versions
+from flaxlap._src.algebra.support import Shape
+from flaxlap._src.kernels.runtime import library, partition, self_check
+
+MAX_BATCH_RANK = 4  # kMaxBatchRank in batched.h
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    name: str
+    operands: tuple[str, ...]
+    # Takes one sample's operands by name, and returns a tuple. Its derivatives are the op's.
+    reference: Callable[..., tuple[jax.Array, ...]]
+    # For each platform with a kernel: whether it takes these shapes, without batch axes.
+    accepts: Mapping[str, Callable[[Mapping[str, Shape]], bool]]
+    # Used in place of the reference where there is no kernel; takes `kernels` first and calls other ops.
+    composition: Callable[..., tuple[jax.Array, ...]] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, kernels: str, **operands: jax.Array | None) -> tuple[jax.Array, ...]:
+        present = {name: x for name in self.operands if (x := operands.pop(name, None)) is not None}
+        assert not operands, f"unknown operands {[*operands]}"
+        if kernels == "xla":
+            return self.reference(**present)
+        axes = frozenset().union(*map(versions.varying_mesh_axes, present.values()))
+        args = [versions.vary_over(x, axes) for x in present.values()]
+        return tuple(kernel_p.bind(*args, site=Site(self, tuple(present), kernels)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One use of an op."""
+
+    op: Op
+    names: tuple[str, ...]
+    kernels: str
+    batch_rank: int = 0
+    local: bool = False  # already split over devices
+
+    def batched(self, fn: Callable[..., Any], *args: jax.Array) -> list[jax.Array]:
+        """Maps `fn`, which takes one sample's operands by name, over the batch axes."""
+
+        def over(rank: int, *xs: jax.Array) -> Any:
+            if not rank:
+                return fn(**dict(zip(self.names, xs)))
+            size = np.broadcast_shapes(*(x.shape[:1] for x in xs))[0]
+            axes = [0 if len(x) == size else None for x in xs]
+            own = [x if len(x) == size else jax.lax.squeeze(x, [0]) for x in xs]
+            return jax.vmap(functools.partial(over, rank - 1), axes)(*own)
+
+        return list(over(self.batch_rank, *args))
+
+    def reference(self, *args: jax.Array) -> list[jax.Array]:
+        return self.batched(self.op.reference, *args)
+
+    def without_kernel(self, *args: jax.Array) -> list[jax.Array]:
+        if self.op.composition is None:
+            return self.reference(*args)
+        return self.batched(functools.partial(self.op.composition, self.kernels), *args)
+
+    def obstacle(self, platform: str, avals: Sequence[Any]) -> str | None:
+        """Why no kernel runs here, or None if one does. This is the one place that chooses."""
+        if not library.is_loaded(platform, self.kernels):
+            return f"no {platform} kernel library"
+        if platform not in self.op.accepts:
+            return f"no {platform} kernel"
+        dtypes = {aval.dtype for aval in avals} - {np.dtype(bool), np.dtype("int32")}
+        if dtypes not in ({np.dtype("float32")}, {np.dtype("float64")}):
+            return "dtype " + " and ".join(sorted(map(str, dtypes)))
+        if self.batch_rank > MAX_BATCH_RANK:
+            return f"more than {MAX_BATCH_RANK} nested vmaps"
+        shapes = {name: aval.shape[self.batch_rank :] for name, aval in zip(self.names, avals)}
+        if not all(aval.size for aval in avals) or not self.op.accepts[platform](shapes):
+            return "shape"
+        return self_check.obstacle(self.op, platform, dtypes.pop()) if self.kernels == "auto" else None
+
+
+kernel_p = Primitive("flaxlap_kernel")
+kernel_p.multiple_results = True
+
+
+@functools.partial(jax.jit, static_argnames="site")
+def _run(*args: jax.Array, site: Site) -> list[jax.Array]:
+    return kernel_p.bind(*args, site=site)
+
+
+@kernel_p.def_impl
+def _impl(*args: jax.Array, site: Site) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _run(*args, site=site)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sample_results(site: Site, avals: tuple[Any, ...]) -> list[Any]:
+    return jax.make_jaxpr(site.reference)(*avals).out_avals
+
+
+def _abstract_eval(*avals: Any, site: Site) -> list[Any]:
+    if not site.batch_rank:
+        return _sample_results(site, avals)
+    like = max(avals, key=lambda aval: (aval.shape[0] != 1, aval.sharding.spec[0] is not None))
+    inner = dataclasses.replace(site, batch_rank=site.batch_rank - 1)
+    return [
+        versions.batch_type(aval, like)
+        for aval in _abstract_eval(*map(versions.sample_type, avals), site=inner)
+    ]
+
+
+def add_batch_axis(args: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
+    return [jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+
+
+def _batch(
+    axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, site: Site
+) -> tuple[Any, Any]:
+    if all(dim is None for dim in dims):
+        out = kernel_p.bind(*args, site=site)
+        return out, [None] * len(out)
+    args = add_batch_axis(args, dims)
+    axes = frozenset().union(*map(versions.varying_mesh_axes, args))
+    site = dataclasses.replace(site, batch_rank=site.batch_rank + 1)
+    out = kernel_p.bind(*(versions.vary_over(x, axes) for x in args), site=site)
+    return out, [0] * len(out)
+
+
+def jvp_through(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """A primitive's jvp rule from a function that equals it. Zero tangents stay symbolic."""
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, (ad.Zero, SymbolicZero))]
+
+    def of_moving(*xs: Any) -> Any:
+        return fn(*(dict(zip(moving, xs)).get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
+    platform = versions.lowering_platform(ctx)
+    split = "none" if site.local else versions.partitioning(ctx)
+    if site.obstacle(platform, ctx.avals_in) or split == "unsupported":
+        return mlir.lower_fun(site.without_kernel, multiple_results=True)(ctx, *args)
+    if split == "automatic":
+        local = functools.partial(kernel_p.bind, site=dataclasses.replace(site, local=True))
+        sharded = partition.over_batch(local, site.batch_rank, ctx.avals_in, ctx.avals_out)
+        return mlir.lower_fun(sharded, multiple_results=True)(ctx, *args)
+    present = sum(1 << site.op.operands.index(name) for name in site.names)
+    return jax.ffi.ffi_lowering(library.target(site.op.name, platform))(ctx, *args, present=np.int64(present))
+
+
+kernel_p.def_abstract_eval(_abstract_eval)
+versions.register_batching(kernel_p, _batch)
+versions.needs_devices_to_lower(kernel_p)
+ad.primitive_jvps[kernel_p] = lambda primals, tangents, *, site: jvp_through(
+    site.reference, primals, tangents
+)
+mlir.register_lowering(kernel_p, _lower)
+for _platform in library.PLATFORMS:
+    # A rule of its own makes JAX lower for this platform separately in a multi-platform export.
+    mlir.register_lowering(kernel_p, functools.partial(_lower), platform=_platform)
+
+# Has no kernel. It is bound under kernels="native", so that a platform with no library always raises.
+require_library = Op("require_library", ("x",), lambda x: (x,), accepts={})

@@ -1,0 +1,138 @@
+"""Compares a GPU kernel with its reference on this machine's devices, before kernels="auto" relies on it.
+
+The tests cannot cover every device and driver. The check runs once per process for each op and dtype that
+is used, and looks only at numbers, never at times.
+"""
+
+import concurrent.futures
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from flaxlap._src import errors
+from flaxlap._src.algebra.support import Shape
+
+PLATFORMS = {"cuda"}
+
+_SAMPLES = 3
+_TOLERANCE = 1000  # in epsilons of the largest result
+
+Shapes = dict[str, Shape]
+
+
+def _elementwise(features: int, **more: Shape) -> Shapes:
+    rows = dict.fromkeys(["first", "second", "laplacian", "keep"], (5, features))
+    return rows | dict(jacobian=(11, 5, features), **more)
+
+
+def _norm(features: int) -> Shapes:
+    rows = dict.fromkeys(["unit", "laplacian", "scale"], (3, features))
+    return rows | dict(jacobian=(5, 3, features), inverse=(3, 1), diagonal=(3, 5))
+
+
+def _attention(keys: int, depth: int) -> Shapes:
+    values = dict(query=(9, 2, depth), key=(keys, 2, depth), value=(keys, 2, depth))
+    scores = (2, 9, keys)
+    shapes: Shapes = dict(values, probabilities=scores, mask=scores, diagonal=(3,))
+    for name, shape in (values | dict(bias=scores)).items():
+        shapes |= {f"{name}_jacobian": (3, *shape), f"{name}_laplacian": shape}
+    return shapes
+
+
+def _slogdet(size: int) -> Shapes:
+    matrices = (2, size, size)
+    return dict(matrix=matrices, jacobian=(5, *matrices), laplacian=matrices, diagonal=(5,))
+
+
+# One sample's operands, for each op. The sizes reach every tile size, and both aligned and ragged rows.
+SHAPES: Mapping[str, list[Shapes]] = {
+    "elementwise": [
+        _elementwise(36, diagonal=(5, 11)),
+        _elementwise(36, offset=(11, 1, 36)),
+        _elementwise(7, gram=(5, 11, 11)),
+    ],
+    "layer_norm": [_norm(300), _norm(45)],
+    "rms_norm": [_norm(300), _norm(45)],
+    "attention": [_attention(14, 12), _attention(19, 5), _attention(42, 12), _attention(64, 12)],
+    "slogdet": [_slogdet(7), _slogdet(20)],
+}
+
+_lock = threading.Lock()
+_verdicts: dict[tuple[str, str, np.dtype], str | None] = {}
+
+
+def _draw(rng: np.random.Generator, name: str, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    x = rng.normal(size=(_SAMPLES, *shape))
+    if name in ("keep", "mask"):
+        return x > -1
+    if name == "gram":
+        x = x + x.swapaxes(-1, -2)
+    if name == "matrix":  # well conditioned, with its pivots off the diagonal
+        x = 0.05 * x + np.roll(np.eye(shape[-1]), 1, 0)
+    return x.astype(dtype)
+
+
+def _devices(platform: str) -> list[Any]:
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+
+
+def _disagreement(op: Any, dtype: np.dtype, device: Any) -> str | None:
+    rng = np.random.default_rng(0)
+    cases = [
+        {name: _draw(rng, name, shape, dtype) for name, shape in case.items()} for case in SHAPES[op.name]
+    ]
+
+    def run(fn: Callable[..., Any], device: Any) -> list[np.ndarray]:
+        program = jax.jit(lambda cases: [y for case in cases for y in jax.vmap(fn)(**case)])
+        with jax.enable_x64(dtype == np.float64), jax.transfer_guard("allow"):
+            return jax.device_get(program(jax.device_put(cases, device)))
+
+    try:
+        results = run(functools.partial(op, "native"), device)
+    except (RuntimeError, FloatingPointError) as error:
+        return f"it did not run ({error})"
+    # The CPU compiles the reference sooner, if JAX may use it.
+    for actual, expected in zip(results, run(op.reference, [*_devices("cpu"), device][0])):
+        deviation = np.abs(actual - expected).max() / np.abs(expected).max()
+        if not deviation <= _TOLERANCE * np.finfo(dtype).eps:
+            return f"it is off by {deviation:.1e} of the largest result"
+    return None
+
+
+def _check(op: Any, platform: str, dtype: np.dtype) -> str | None:
+    devices = {device.device_kind: device for device in reversed(_devices(platform))}
+    if not devices:
+        return f"no {platform} device to check the kernel on"
+    for kind, device in devices.items():
+        # A new thread is outside the caller's traces, meshes and other JAX contexts.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            problem = pool.submit(_disagreement, op, dtype, device).result()
+        if problem:
+            warnings.warn(
+                f"flaxlap's {dtype} {op.name} kernel failed its check on {kind}: {problem}. The slower XLA "
+                "path runs in its place, so results are not affected. The kernels need compute capability "
+                "8.0 and a driver for CUDA 13; if this machine has both, please report this. "
+                'kernels="xla" silences this.',
+                errors.EfficiencyWarning,
+                stacklevel=2,
+            )
+            return "failed self-check"
+    return None
+
+
+def obstacle(op: Any, platform: str, dtype: np.dtype) -> str | None:
+    """Why the op's kernel cannot be trusted here, or None if it can."""
+    if platform not in PLATFORMS:
+        return None
+    with _lock:
+        if (key := (op.name, platform, dtype)) not in _verdicts:
+            _verdicts[key] = _check(op, platform, dtype)
+        return _verdicts[key]

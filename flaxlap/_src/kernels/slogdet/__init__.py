@@ -1,0 +1,49 @@
+"""The jet of the log-determinant of G matrices, for a diagonal metric."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap._src.algebra.metric import HIGHEST
+from flaxlap._src.algebra.support import Shape
+from flaxlap._src.kernels.runtime.op import Op
+
+
+def invert(matrix: jax.Array) -> jax.Array:
+    """`jnp.linalg.inv` cannot be batched over an explicit mesh axis, because its identity is not."""
+    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+    return jnp.linalg.solve(matrix, identity + 0 * jax.lax.stop_gradient(matrix))
+
+
+def reference(
+    matrix: jax.Array,  # [G, N, N]
+    jacobian: jax.Array,  # [K, G, N, N]
+    laplacian: jax.Array | None = None,  # [G, N, N]
+    diagonal: jax.Array | None = None,  # [K]
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """Returns the sign [G], log |det| [G], and the Jacobian [K, G] and Laplacian [G] of log det.
+
+    With M_k = A^-1 J_k: J'_k = tr M_k and L' = tr(A^-1 L) - sum_k w_k tr(M_k M_k).
+    """
+    sign, logarithm = jnp.linalg.slogdet(matrix)
+    inverse = invert(matrix)
+    moved = jnp.einsum("gij,kgjl->kgil", inverse, jacobian, precision=HIGHEST)
+    squares = jnp.sum(moved * moved.mT, (-2, -1))
+    total = -jnp.sum(squares if diagonal is None else squares * diagonal[:, None], 0)
+    if laplacian is not None:
+        total += jnp.sum(inverse.mT * laplacian, (-2, -1))
+    return sign, logarithm, jnp.trace(moved, axis1=-2, axis2=-1), total
+
+
+def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
+    known = {"matrix", "jacobian", "laplacian", "diagonal"}
+    return shapes.keys() <= known and shapes["matrix"][1] <= 64  # kMaxSize in cuda.cu
+
+
+slogdet = Op(
+    "slogdet",
+    ("matrix", "jacobian", "laplacian", "diagonal"),
+    reference,
+    accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
+)

@@ -1,0 +1,1 @@
+"""Differential operators of physics and probability."""

@@ -1,0 +1,165 @@
+"""The running estimate of F, and the product (F + damping)^-1 v."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from flaxlap._src import errors
+from flaxlap._src.optimizers.kfac import fisher
+from flaxlap._src.optimizers.kfac.blocks import Kronecker
+from flaxlap._src.optimizers.kfac.fisher import Layout, Parts
+from flaxlap.kfac import _kfac_jax as kfac_jax
+
+Schedule = float | Callable[[jax.Array], Any]
+State = dict[str, Any]  # as docs/kfac.md sets it out; checkpoints depend on it
+Entry = dict[str, jax.Array]
+
+
+def checked(name: str, value: Any, *, below: float = math.inf, schedule: bool = True) -> Any:
+    """A setting as a hashable number in [0, below), or as the schedule that it is."""
+    if schedule and callable(value):
+        return value
+    concrete = hasattr(value, "__float__") and not isinstance(value, jax.core.Tracer) and jnp.ndim(value) == 0
+    if not (concrete and 0 <= float(value) < below):
+        raise errors.ArgumentValueError(
+            f"K-FAC got `{name}={value!r}` at {errors.source_line()}. Pass a number in [0, {below})"
+            + (", or a function of the step." if schedule else ".")
+        )
+    return float(value)
+
+
+def at_step(schedule: Schedule, step: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.asarray(schedule(step) if callable(schedule) else schedule, dtype)
+
+
+def entry_at(tree: Any, path: fisher.Path) -> Any:
+    return functools.reduce(lambda node, key: node[key], path, tree)
+
+
+def keep_if_finite(old: State, new: State, *others: Any) -> tuple[jax.Array, State]:
+    """Whether all is finite, and then `new`; otherwise `old`, with one more step counted as skipped."""
+    finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves((new, others))]).all()
+    kept = old | {"skipped": old["skipped"] + 1}
+    return finite, jax.tree.map(lambda a, b: jnp.where(finite, a, b).astype(b.dtype), new, kept)
+
+
+def _decompose(block: Kronecker, entry: Entry) -> Entry:
+    def eigh(factor: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # The step is dropped if a factor is not finite, but the solver must not be left to churn on it.
+        values, vectors = jnp.linalg.eigh(jnp.where(jnp.isfinite(factor), factor, 0))
+        return jnp.maximum(values, 0), vectors
+
+    found = dict(zip(("output_eigenvalues", "output_eigenvectors"), eigh(entry["outputs"])))
+    rows = jnp.where(entry["rows"] > 0, entry["rows"], 1)[..., None]
+    if block.kind == "embed":
+        return found | {"input_eigenvalues": entry["inputs"] / rows}
+    values, vectors = eigh(entry["inputs"])
+    return found | {"input_eigenvalues": values / rows, "input_eigenvectors": vectors}
+
+
+def _solve(entry: Entry, v: jax.Array, damping: jax.Array, factored: bool) -> jax.Array:
+    """For one block. In the factors' eigenbases F is diagonal, so the damping is exact."""
+    values = entry["input_eigenvalues"], entry["output_eigenvalues"]
+    if factored:
+        scale = jnp.outer(*kfac_jax.utils.pi_adjusted_kronecker_factors(*values, damping=damping))
+    else:
+        scale = jnp.outer(*values) + damping
+    bases = entry.get("input_eigenvectors"), entry["output_eigenvectors"]
+    with jax.default_matmul_precision("highest"):
+        rotated = kfac_jax.utils.kronecker_product_axis_mul_v(bases, v, transpose=True)
+        return kfac_jax.utils.kronecker_product_axis_mul_v(bases, rotated / scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class Preconditioner:
+    layout: Layout
+    damping: Schedule
+    curvature_ema: float
+    inverse_update_period: int
+    identity_init: bool
+    factored_damping: bool
+    axis_name: Any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "damping", checked("damping", self.damping))
+        ema = checked("curvature_ema", self.curvature_ema, below=1, schedule=False)
+        object.__setattr__(self, "curvature_ema", ema)
+        if not isinstance(period := self.inverse_update_period, numbers.Integral) or period < 1:
+            raise errors.ArgumentValueError(
+                f"K-FAC got `inverse_update_period={period!r}` at {errors.source_line()}. Pass a whole "
+                "number of steps, at least 1."
+            )
+
+    @property
+    def dtype(self) -> Any:
+        return max(self.layout.dtypes, key=lambda dtype: dtype.itemsize)
+
+    def nest(self, entries: dict[int, Any]) -> Any:
+        return nnx.traversals.unflatten_mapping({self.layout.paths[i]: x for i, x in entries.items()})
+
+    @functools.partial(jax.jit, static_argnums=0)  # one program, not one for each shape
+    def init(self) -> State:
+        layout, start = self.layout, float(self.identity_init)
+        entries = {
+            i: {"diagonal": jnp.full(layout.shapes[i], start, layout.dtypes[i])} for i in layout.diagonal
+        }
+        for block in layout.kronecker:
+            dtype, entry = layout.dtypes[block.kernel], {}
+            for side, size in zip(("input", "output"), block.sizes):
+                full = functools.partial(jnp.full, (*block.stack, size), start, dtype)
+                eye = functools.partial(jnp.tile, jnp.eye(size, dtype=dtype), (*block.stack, 1, 1))
+                entry[f"{side}_eigenvalues"] = full()
+                if side == "input" and block.kind == "embed":
+                    entry["inputs"] = full()
+                else:
+                    entry |= {f"{side}s": start * eye(), f"{side}_eigenvectors": eye()}
+            entries[block.kernel] = entry | {"rows": jnp.full(block.stack, start, dtype)}
+        counters = {name: jnp.zeros((), jnp.int32) for name in ("step", "skipped")}
+        return counters | {"weight": jnp.asarray(start, self.dtype), "curvature": self.nest(entries)}
+
+    def _average_in(self, state: State, parts: Parts, batch: Any) -> tuple[jax.Array, dict[int, Entry]]:
+        layout = self.layout
+        moments, diagonals = fisher.measure(layout, parts, batch, self.axis_name)
+        measured = {block.kernel: own._asdict() for block, own in zip(layout.kronecker, moments)}
+        measured |= {i: {"diagonal": own} for i, own in zip(layout.diagonal, diagonals)}
+        weight = self.curvature_ema * state["weight"] + (1 - self.curvature_ema)
+        entries = {}
+        for i, new in measured.items():
+            old = entry_at(state["curvature"], layout.paths[i])
+            share = ((1 - self.curvature_ema) / weight).astype(layout.dtypes[i])
+            entries[i] = old | {name: (1 - share) * old[name] + share * x for name, x in new.items()}
+        return weight, entries
+
+    def apply(self, state: State, parts: Parts, grads: Sequence[Any], batch: Any) -> tuple[list[Any], State]:
+        """(F + damping)^-1 grads, with this batch in F, and the state after the step."""
+        layout, step = self.layout, state["step"]
+        weight, entries = self._average_in(state, parts, batch)
+
+        def refreshed() -> dict[int, Entry]:
+            blocks = layout.kronecker
+            return entries | {b.kernel: entries[b.kernel] | _decompose(b, entries[b.kernel]) for b in blocks}
+
+        period = self.inverse_update_period
+        current = refreshed() if period == 1 else lax.cond(step % period == 0, refreshed, lambda: entries)
+        damping = {dtype: at_step(self.damping, step, dtype) for dtype in {*layout.dtypes}}
+        solved = {i: grads[i] / (current[i]["diagonal"] + damping[layout.dtypes[i]]) for i in layout.diagonal}
+        for block in layout.kronecker:
+            own = damping[layout.dtypes[block.kernel]]
+            solve = functools.partial(_solve, damping=own, factored=self.factored_damping)
+            for _ in block.stack:
+                solve = jax.vmap(solve)
+            solved |= block.from_matrices(solve(current[block.kernel], block.to_matrices(grads)), grads)
+        new = {"step": step + 1, "weight": weight, "curvature": self.nest(current)}
+        return [solved[i] for i in range(len(grads))], state | new
+
+    def gather(self, grads: Sequence[Any]) -> list[jax.Array]:
+        """The gradients in the curvature's precision, averaged over devices."""
+        return fisher.average([*map(jnp.asarray, grads, self.layout.dtypes)], self.axis_name)

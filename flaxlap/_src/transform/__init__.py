@@ -1,0 +1,1 @@
+"""The transforms that users call, and the checks of their arguments."""

@@ -1,1 +1,0 @@
-"""Jets, their structured Jacobians, the metric, and the jaxpr interpreter."""

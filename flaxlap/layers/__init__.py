@@ -1,5 +1,0 @@
-"""The NNX interceptor. Importing this package registers the rules of Flax's own layers."""
-
-from flaxlap.layers import attention, linear, normalization
-
-__all__ = ["attention", "linear", "normalization"]
