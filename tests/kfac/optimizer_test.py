@@ -1,5 +1,7 @@
 """The step, its options, its state, and the optax transformation."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -235,6 +237,9 @@ def test_optax_reads_newer_state_and_skips():
         (dict(wrt=nnx.BatchStat), "selects no variable"),
         (dict(fn=lambda model, x: None), "no real or complex array"),
         (dict(damping=-1.0), "damping=-1.0"),
+        (dict(damping=0), "positive damping"),
+        (dict(damping=lambda step: -10.0), "-10.0 in float64 at step 0"),
+        (dict(damping=1e-60, model=nnx.Linear(2, 1, rngs=nnx.Rngs(0))), "0.0 in float32"),
         (dict(learning_rate="fast"), "learning_rate='fast'"),
         (dict(norm_constraint=float("nan")), "norm_constraint=nan"),
         (dict(curvature_ema=1.0), "curvature_ema=1.0"),
@@ -244,6 +249,47 @@ def test_optax_reads_newer_state_and_skips():
 def test_bad_arguments(change, message):
     with pytest.raises(flaxlap.Error, match=message):
         Optimizer(**dict(model=simple(), batch=X, learning_rate=0.1, damping=0.1) | change)
+
+
+def test_errors_name_the_users_line():
+    for build in (scale_by_kfac, functools.partial(Optimizer, learning_rate=0.1)):
+        for bad in (dict(damping=0.0), dict(damping=0.1, curvature_ema=2)):
+            with pytest.raises(flaxlap.Error, match=r"at \S*optimizer_test.py:\d+\. "):
+                build(simple(), X, **bad)
+
+
+@pytest.mark.parametrize("factored", [False, True])
+def test_no_step_on_damping_that_is_not_positive(factored):
+    model = simple()
+    grads, options = nnx.state(simple()), dict(factored_damping=factored)
+    options["damping"] = lambda step: jnp.array([0.1, 0.0, -10.0])[step]
+    optimizer = Optimizer(model, X, learning_rate=0.1, **options)
+    transformation = scale_by_kfac(model, X, **options)
+    for step in range(3):
+        optimizer.step[...] = step
+        assert step_of(optimizer, model, grads, X).any() == (step == 0)
+        assert optimizer.skipped[...] == step
+        state = transformation.init(grads) | {"step": jnp.int32(step)}
+        updates, state = transformation.update(grads, state, grads, batch=X)
+        assert flat(updates).any() == (step == 0) and state["skipped"] == (step > 0)
+
+
+def test_complex_gradients_of_real_parameters_are_refused():
+    model = simple()
+    params, transformation = nnx.state(model), scale_by_kfac(model, X, damping=0.1)
+    grads = jax.tree.map(lambda p: 1j * p, params)
+    with pytest.raises(flaxlap.Error, match="complex gradient .* layer/bias at .*optimizer_test.py"):
+        Optimizer(model, X, learning_rate=0.1, damping=0.1).update(model, grads, X)
+    with pytest.raises(flaxlap.Error, match="complex gradient"):
+        transformation.update(grads, transformation.init(params), params, batch=X)
+
+
+def test_optimizer_built_under_jit_holds_its_arrays_as_data():
+    options = dict(learning_rate=0.1, damping=optax.linear_schedule(0.1, 0.01, 5), momentum=0.5)
+    build = lambda model: Optimizer(model, X, **options)
+    with jax.checking_leaks():
+        built = jax.jit(build)(simple())
+    np.testing.assert_array_equal(flat(built), flat(build(simple())))
 
 
 def test_bad_updates():

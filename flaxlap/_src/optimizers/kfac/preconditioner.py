@@ -40,6 +40,17 @@ def at_step(schedule: Schedule, step: jax.Array, dtype: Any) -> jax.Array:
     return jnp.asarray(schedule(step) if callable(schedule) else schedule, dtype)
 
 
+def _check_first_damping(damping: Schedule, dtype: Any) -> None:
+    """A skipped step does not advance a schedule, so with such a start there would never be a step."""
+    with jax.ensure_compile_time_eval():
+        first = at_step(damping, jnp.zeros((), jnp.int32), dtype)
+        if not isinstance(first, jax.core.Tracer) and not (first > 0).all():
+            raise errors.ArgumentValueError(
+                f"K-FAC's `damping` is {first} in {first.dtype} at step 0, at {errors.source_line()}. "
+                "F is singular as a rule, so pass a positive damping, such as 1e-3."
+            )
+
+
 def entry_at(tree: Any, path: fisher.Path) -> Any:
     return functools.reduce(lambda node, key: node[key], path, tree)
 
@@ -90,6 +101,7 @@ class Preconditioner:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "damping", checked("damping", self.damping))
+        _check_first_damping(self.damping, min(self.layout.dtypes, key=lambda dtype: dtype.itemsize))
         ema = checked("curvature_ema", self.curvature_ema, below=1, schedule=False)
         object.__setattr__(self, "curvature_ema", ema)
         if not isinstance(period := self.inverse_update_period, numbers.Integral) or period < 1:
@@ -150,6 +162,8 @@ class Preconditioner:
         period = self.inverse_update_period
         current = refreshed() if period == 1 else lax.cond(step % period == 0, refreshed, lambda: entries)
         damping = {dtype: at_step(self.damping, step, dtype) for dtype in {*layout.dtypes}}
+        # The NaN has the step skipped.
+        damping = {dtype: jnp.where(own > 0, own, jnp.nan) for dtype, own in damping.items()}
         solved = {i: grads[i] / (current[i]["diagonal"] + damping[layout.dtypes[i]]) for i in layout.diagonal}
         for block in layout.kronecker:
             own = damping[layout.dtypes[block.kernel]]
@@ -162,4 +176,10 @@ class Preconditioner:
 
     def gather(self, grads: Sequence[Any]) -> list[jax.Array]:
         """The gradients in the curvature's precision, averaged over devices."""
+        for path, grad in zip(self.layout.paths, grads):
+            if jnp.iscomplexobj(grad):
+                raise errors.ArgumentTypeError(
+                    f"K-FAC got a complex gradient for the real parameter {fisher.show(path)} at "
+                    f"{errors.source_line()}. Differentiate a real loss, or pass the real part."
+                )
         return fisher.average([*map(jnp.asarray, grads, self.layout.dtypes)], self.axis_name)
