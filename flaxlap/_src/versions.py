@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,12 +11,14 @@ import jax
 import numpy as np
 from flax import nnx
 from jax._src import core as _core
+from jax._src import custom_partitioning as _custom_partitioning
 from jax._src import dispatch as _dispatch
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _pe
 from jax._src.state import discharge as _discharge
 from jax.extend import core as jex
 from jax.extend import source_info_util
+from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 
 Jaxpr = Any  # closed: a class of its own before JAX 0.11
@@ -166,6 +169,27 @@ def partitioning(ctx: mlir.LoweringRuleContext) -> str:
 def needs_devices_to_lower(primitive: Primitive) -> None:
     """For a primitive that lowers to `custom_partitioning`."""
     _dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def lower_partitioned(
+    fn: Callable[..., Any], ctx: mlir.LoweringRuleContext, args: Sequence[ir.Value], identity: str
+) -> Sequence[ir.Value]:
+    """Lowers `fn`, a `custom_partitioning` call that `identity` describes in full.
+
+    JAX names its callbacks by their address, so the persistent compilation cache would never hit.
+    """
+    results = mlir.lower_fun(fn, multiple_results=True)(ctx, *args)
+    callbacks = _custom_partitioning._sharding_callbacks
+    call = results[0].owner
+    while "backend_config" not in call.attributes:  # past the constraints of an explicit mesh
+        call = call.operands[0].owner
+    own = callbacks[call.attributes["backend_config"].value.encode()]
+    axes = ctx.module_context.axis_context
+    devices = [device.id for device in getattr(axes, "device_assignment", None) or ()]
+    name = hashlib.sha256(repr((identity, own.mesh, devices, lowering_platform(ctx))).encode()).hexdigest()
+    ctx.module_context.add_keepalive(callbacks.setdefault(name.encode(), own))
+    call.attributes["backend_config"] = ir.StringAttr.get(name)
+    return results
 
 
 def lowering_platform(ctx: mlir.LoweringRuleContext) -> str:

@@ -42,11 +42,19 @@ def test_matches_reference(case, dtype, instruction_set):
     cases.assert_agree(run(), expected, dtype)
 
 
-def raw_call(op, arrays, results, present=None):
-    names = [name for name in op.operands if name in arrays]
-    present = sum(1 << op.operands.index(name) for name in names) if present is None else present
+@pytest.mark.parametrize("case", ["dense_gram", "dense_many_slots", "elementwise_gram"])
+@pytest.mark.parametrize("entry", [None, (0, 1), (-2, -1)])
+def test_gram_that_is_diagonal_or_nearly(case, entry, instruction_set):
+    op, arrays = cases.operands(case, np.float64)
+    arrays["gram"] *= np.eye(arrays["gram"].shape[-1])
+    if entry:
+        arrays["gram"][-1, *entry] = arrays["gram"][-1, *entry[::-1]] = 1
+    cases.assert_agree(op("native", **arrays), cases.reference(op, arrays), np.float64)
+
+
+def raw_call(op, arrays, results, names=None):
     call = jax.ffi.ffi_call(library.target(op.name, "cpu"), results)
-    return jax.block_until_ready(call(*(arrays[name] for name in names), present=np.int64(present)))
+    return jax.block_until_ready(call(*arrays.values(), operands=names or " ".join(arrays)))
 
 
 @pytest.mark.parametrize(
@@ -69,4 +77,4 @@ def test_handlers_refuse_bad_buffers(case):
         with pytest.raises(jax.errors.JaxRuntimeError, match=f"flaxlap_{op.name}: .*{problem}"):
             raw_call(op, bad_arrays, bad_results)
     with pytest.raises(jax.errors.JaxRuntimeError, match="is missing"):
-        raw_call(op, arrays, results, present=0)
+        raw_call(op, arrays, results, names="other")

@@ -57,7 +57,7 @@ filegroup(
             "**/*.h",
         ],
         exclude = [
-            "**/cpu.inc.h",
+            "**/*.inc.h",
             "runtime/cpu/**",
         ],
     ),

@@ -59,13 +59,12 @@ def call(sanitizer, op, arrays, results, handler=None):
     """The op's results, shaped like `results`, for operands that all have their batch axes."""
     integers = lambda *values: np.array(values, np.int64).tobytes()
     header = lambda x: integers(x.dtype.itemsize, x.ndim, *x.shape)
-    operands = [arrays[name] for name in op.operands if name in arrays]
-    present = sum(1 << op.operands.index(name) for name in arrays)
-    message = integers(present, len(operands), len(results))
+    operands = arrays.values()
+    message = integers(len(operands), len(results))
     message += b"".join([*(header(x) + x.tobytes() for x in operands), *map(header, results)])
     # LeakSanitizer cannot run in every sandbox, and the kernels allocate nothing.
     options = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1 atexit_sleep_ms=0"}
-    command = [binary(sanitizer), handler or op.name]
+    command = [binary(sanitizer), handler or op.name, " ".join(arrays)]
     done = subprocess.run(command, input=message, capture_output=True, env=os.environ | options, timeout=120)
     if done.returncode:
         raise Failure(done.stderr.decode())

@@ -47,7 +47,7 @@ def run(case, kernels, dtype=np.float32):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("op", OPS, ids=str)
 def test_right_kernel_passes(op, dtype):
-    assert all(map(op.accepts["cuda"], self_check.SHAPES[op.name]))
+    assert all(map(op.accepts["cuda"], op.checks))
     assert self_check.obstacle(op, PLATFORM, np.dtype(dtype)) is None
 
 

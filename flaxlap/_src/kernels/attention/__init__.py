@@ -70,6 +70,15 @@ def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
     )
 
 
+def _shapes(keys: int, depth: int) -> dict[str, Shape]:
+    values = dict(query=(9, 2, depth), key=(keys, 2, depth), value=(keys, 2, depth))
+    scores = (2, 9, keys)
+    shapes: dict[str, Shape] = dict(values, probabilities=scores, mask=scores, diagonal=(3,))
+    for name, shape in (values | dict(bias=scores)).items():
+        shapes |= {f"{name}_jacobian": (3, *shape), f"{name}_laplacian": shape}
+    return shapes
+
+
 attention = Op(
     "attention",
     (
@@ -79,4 +88,6 @@ attention = Op(
     ),
     reference,
     accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
+    checks=[_shapes(14, 12), _shapes(19, 5), _shapes(42, 12), _shapes(64, 12)],
+    admissible=lambda name, x: x > -1 if name == "mask" else x,
 )

@@ -1,6 +1,8 @@
 // The dense jet. A "line" is one slot of one row, or that row's Laplacian. A block of lines is multiplied
 // by one panel of the kernel at a time, and the activation takes the product from the first-level cache.
 
+#include "flaxlap/_src/kernels/elementwise/activation.inc.h"
+
 inline constexpr int64_t kBlockLines = 96;
 
 // The side features are sparse blocks that were padded to common slots. An empty range is {size, 0}.
@@ -129,8 +131,8 @@ class DenseWorker {
         out_lines_[line++] = RowOf(c.out_laplacian, c.batch, sample, row, outputs);
       }
       if (is_bare_) continue;
-      Row& own = rows_.emplace_back(
-          Row{{c, outputs, sample, row}, RowOf(c.jacobian_offset, c.batch, sample, row, outputs)});
+      Row& own = rows_.emplace_back(Row{{c, outputs, sample, row, diagonals_},
+                                        RowOf(c.jacobian_offset, c.batch, sample, row, outputs)});
       own.g.laplacian_offset = RowOf(c.laplacian_offset, c.batch, sample, row, outputs);
       own.g.residual = RowOf(c.residual, c.batch, sample, row, outputs);
       if (c.residual_scale) own.g.residual_scale = *c.residual_scale.at(c.batch, sample);
@@ -199,6 +201,7 @@ class DenseWorker {
   std::vector<Range> side_ranges_;
   std::vector<Row> rows_;
   Range slice_;
+  DiagonalGrams<T> diagonals_;
   Scratch scratch_;
   T *kernel_, *product_, *zeros_;
   const T *packed_ = nullptr, *side_packed_ = nullptr;

@@ -41,9 +41,16 @@ def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
     return shapes.keys() <= known and ("gram" not in shapes or shapes["jacobian"][0] <= 16)
 
 
+def _shapes(features: int, **more: Shape) -> dict[str, Shape]:
+    rows = dict.fromkeys(["first", "second", "laplacian", "keep"], (5, features))
+    return rows | dict(jacobian=(11, 5, features), **more)
+
+
 elementwise = Op(
     "elementwise",
     ("jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram", "offset"),
     reference,
     accepts={"cpu": lambda shapes: "offset" not in shapes, "cuda": _fits_cuda},
+    checks=[_shapes(36, diagonal=(5, 11)), _shapes(36, offset=(11, 1, 36)), _shapes(7, gram=(5, 11, 11))],
+    admissible=lambda name, x: x > -1 if name == "keep" else x + x.mT if name == "gram" else x,
 )

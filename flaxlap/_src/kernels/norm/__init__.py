@@ -47,12 +47,18 @@ def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
     return shapes.keys() <= known and shapes["unit"][1] <= 1024  # a block holds a row in its registers
 
 
+def _shapes(features: int) -> dict[str, Shape]:
+    rows = dict.fromkeys(["unit", "laplacian", "scale"], (3, features))
+    return rows | dict(jacobian=(5, 3, features), inverse=(3, 1), diagonal=(3, 5))
+
+
 def _op(name: str, centred: bool) -> Op:
     return Op(
         name,
         ("jacobian", "unit", "inverse", "laplacian", "scale", "diagonal", "gram"),
         functools.partial(_reference, centred),
         accepts={"cpu": lambda shapes: "gram" not in shapes, "cuda": _fits_cuda},
+        checks=[_shapes(300), _shapes(45)],
     )
 
 

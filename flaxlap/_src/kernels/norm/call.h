@@ -31,6 +31,13 @@ struct NormCall {
   }
 };
 
+template <class T, bool kCentred>
+struct NormCallOf : NormCall<T> {};
+template <class T>
+using LayerNormCall = NormCallOf<T, true>;
+template <class T>
+using RmsNormCall = NormCallOf<T, false>;
+
 }  // namespace flaxlap
 
 #endif  // FLAXLAP_KERNELS_NORM_CALL_H_

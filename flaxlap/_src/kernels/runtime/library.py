@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import pathlib
 import threading
 import warnings
@@ -13,21 +14,43 @@ from flaxlap._src import errors
 # JAX's name for each platform when lowering, and XLA's when registering.
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 
+_REMEDY = (
+    "Install the wheel, which has the CPU and CUDA libraries, or reinstall with a C++17 compiler on the PATH."
+)
+
 _lock = threading.Lock()
 _registered: set[tuple[str, str]] = set()
 
 
+def _path(platform: str) -> pathlib.Path:
+    return pathlib.Path(__file__).parents[1] / f"libflaxlap_{platform}.so"
+
+
 @functools.cache
+def _open(platform: str) -> ctypes.CDLL | OSError | None:
+    if platform not in PLATFORMS or not _path(platform).exists():
+        return None
+    try:
+        return ctypes.CDLL(str(_path(platform)))
+    except OSError as error:
+        return error
+
+
 def load(platform: str) -> ctypes.CDLL | None:
-    path = pathlib.Path(__file__).parents[1] / f"libflaxlap_{platform}.so"
-    return ctypes.CDLL(str(path)) if platform in PLATFORMS and path.exists() else None
+    library = _open(platform)
+    return library if isinstance(library, ctypes.CDLL) else None
 
 
 @functools.cache
-def _warn_once(platform: str) -> None:
+def fingerprint(platform: str) -> str:
+    """Differs between builds, whose calling conventions may differ."""
+    return hashlib.sha256(_path(platform).read_bytes()).hexdigest()
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
     warnings.warn(
-        f"flaxlap was installed without its {platform} kernels, so it is on the slower XLA path. Install "
-        'the wheel, or reinstall with a C++17 compiler on the PATH. kernels="xla" silences this.',
+        f'flaxlap is on the slower XLA path, because {problem}. {_REMEDY} kernels="xla" silences this.',
         errors.EfficiencyWarning,
         stacklevel=2,
     )
@@ -36,14 +59,17 @@ def _warn_once(platform: str) -> None:
 def is_loaded(platform: str, kernels: str) -> bool:
     if load(platform) is not None:
         return True
+    broken = isinstance(error := _open(platform), OSError)
+    problem = f"this installation has no kernel library for {platform}"
+    if broken:
+        problem = f"its kernel library for {platform} cannot be loaded ({error})"
     if kernels == "native":
         raise errors.KernelError(
-            f'kernels="native" was asked for at {errors.source_line()}, but this installation has no '
-            f'kernel library for {platform}. Use kernels="auto", or install the wheel, which has the '
-            "CPU and CUDA libraries."
+            f'kernels="native" was asked for at {errors.source_line()}, but {problem}. {_REMEDY} '
+            'kernels="auto" runs without it.'
         )
-    if platform == "cpu":
-        _warn_once(platform)
+    if broken or platform == "cpu":
+        _warn_once(problem)
     return False
 
 

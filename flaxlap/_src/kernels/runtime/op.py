@@ -1,8 +1,8 @@
 """An operation that has an XLA reference and may have native kernels.
 
-The calling convention: operands come in the order of `Op.operands`, without the absent ones, and the
-attribute `present` has bit i set if operand i is there. Every operand and result has the same number
-of leading batch axes, one for each `vmap`. An operand that a batch shares has size 1 there.
+The calling convention: the attribute `operands` names the operands that are present, in their order. Every
+operand and result has the same number of leading batch axes, one for each `vmap`. An operand that a batch
+shares has size 1 there.
 """
 
 import dataclasses
@@ -34,6 +34,12 @@ class Op:
     accepts: Mapping[str, Callable[[Mapping[str, Shape]], bool]]
     # Used in place of the reference where there is no kernel; takes `kernels` first and calls other ops.
     composition: Callable[..., tuple[jax.Array, ...]] | None = None
+
+    # Shapes of one sample's operands on which a GPU kernel is checked before its first use. They reach every
+    # tile size, and both aligned and ragged rows.
+    checks: Sequence[Mapping[str, Shape]] = ()
+    # Turns normal random numbers into a valid value of the named operand, for those checks.
+    admissible: Callable[[str, np.ndarray], np.ndarray] = lambda name, x: x
 
     def __repr__(self) -> str:
         return self.name
@@ -162,9 +168,11 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
     if split == "automatic":
         local = functools.partial(kernel_p.bind, site=dataclasses.replace(site, local=True))
         sharded = partition.over_batch(local, site.batch_rank, ctx.avals_in, ctx.avals_out)
-        return mlir.lower_fun(sharded, multiple_results=True)(ctx, *args)
-    present = sum(1 << site.op.operands.index(name) for name in site.names)
-    return jax.ffi.ffi_lowering(library.target(site.op.name, platform))(ctx, *args, present=np.int64(present))
+        identity = (site, ctx.avals_in, ctx.avals_out, library.fingerprint(platform))
+        return versions.lower_partitioned(sharded, ctx, args, repr(identity))
+    return jax.ffi.ffi_lowering(library.target(site.op.name, platform))(
+        ctx, *args, operands=" ".join(site.names)
+    )
 
 
 kernel_p.def_abstract_eval(_abstract_eval)

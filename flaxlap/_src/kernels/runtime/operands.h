@@ -2,10 +2,12 @@
 #ifndef FLAXLAP_KERNELS_OPERANDS_H_
 #define FLAXLAP_KERNELS_OPERANDS_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <type_traits>
 
 #include "flaxlap/_src/kernels/runtime/batched.h"
@@ -22,13 +24,13 @@ struct Size {
   Size(int64_t& size) : value(&size) {}
 };
 
-// Hands out operands and results in order. After a mismatch, error() says what it was.
+// Hands out operands by name, and results in order. After a mismatch, error() says what it was.
 template <class T>
 class Reader {
  public:
-  Reader(const char* op, ffi::RemainingArgs args, ffi::RemainingRets results, int64_t present,
+  Reader(const char* op, ffi::RemainingArgs args, ffi::RemainingRets results, std::string_view names,
          int first_result_rank)
-      : op_(op), args_(args), results_(results), present_(present) {
+      : op_(op), args_(args), results_(results), names_(names) {
     auto first = results_.get<ffi::AnyBuffer>(0);
     if (!first.has_value()) {
       Fail("results", "are missing");
@@ -53,8 +55,10 @@ class Reader {
 
   template <class U = T>
   Batched<const U> Optional(const char* name, std::initializer_list<Size> core) {
-    if (!(present_ >> position_++ & 1)) return {};
-    auto buffer = args_.get<ffi::AnyBuffer>(next_arg_++);
+    const std::optional<size_t> position = Position(name);
+    if (!position) return {};
+    ++args_read_;
+    auto buffer = args_.get<ffi::AnyBuffer>(*position);
     if (buffer.has_value()) return Check<const U>(name, buffer.value(), core, /*may_share=*/true);
     Fail(name, "is missing");
     return {};
@@ -62,7 +66,7 @@ class Reader {
 
   template <class U = T>
   Batched<const U> Required(const char* name, std::initializer_list<Size> core) {
-    if (!(present_ >> position_ & 1)) Fail(name, "is missing");
+    if (!Position(name)) Fail(name, "is missing");
     return Optional<U>(name, core);
   }
 
@@ -80,11 +84,20 @@ class Reader {
   Batch batch() const { return batch_; }
 
   ffi::Error error() {
-    Expect(next_arg_ == args_.size() && next_result_ == results_.size(), "buffers", "are too many");
+    Expect(args_read_ == args_.size() && next_result_ == results_.size(), "buffers", "are too many");
     return problem_ ? ffi::Error::InvalidArgument(*problem_) : ffi::Error::Success();
   }
 
  private:
+  std::optional<size_t> Position(std::string_view name) const {
+    for (size_t start = 0, position = 0; start < names_.size(); ++position) {
+      const size_t stop = std::min(names_.find(' ', start), names_.size());
+      if (names_.substr(start, stop - start) == name) return position;
+      start = stop + 1;
+    }
+    return std::nullopt;
+  }
+
   void Fail(const char* name, const char* problem) {
     if (!problem_) problem_ = std::string("flaxlap_") + op_ + ": " + name + " " + problem;
   }
@@ -129,9 +142,8 @@ class Reader {
   const char* op_;
   ffi::RemainingArgs args_;
   ffi::RemainingRets results_;
-  int64_t present_;
-  int position_ = 0;
-  size_t next_arg_ = 0, next_result_ = 0;
+  std::string_view names_;
+  size_t args_read_ = 0, next_result_ = 0;
   Batch batch_;
   std::optional<std::string> problem_;
 };

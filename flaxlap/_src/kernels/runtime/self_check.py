@@ -8,8 +8,8 @@ import concurrent.futures
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -17,64 +17,21 @@ import numpy as np
 from flaxlap._src import errors
 from flaxlap._src.algebra.support import Shape
 
+if TYPE_CHECKING:
+    from flaxlap._src.kernels.runtime.op import Op
+
 PLATFORMS = {"cuda"}
 
 _SAMPLES = 3
 _TOLERANCE = 1000  # in epsilons of the largest result
 
-Shapes = dict[str, Shape]
-
-
-def _elementwise(features: int, **more: Shape) -> Shapes:
-    rows = dict.fromkeys(["first", "second", "laplacian", "keep"], (5, features))
-    return rows | dict(jacobian=(11, 5, features), **more)
-
-
-def _norm(features: int) -> Shapes:
-    rows = dict.fromkeys(["unit", "laplacian", "scale"], (3, features))
-    return rows | dict(jacobian=(5, 3, features), inverse=(3, 1), diagonal=(3, 5))
-
-
-def _attention(keys: int, depth: int) -> Shapes:
-    values = dict(query=(9, 2, depth), key=(keys, 2, depth), value=(keys, 2, depth))
-    scores = (2, 9, keys)
-    shapes: Shapes = dict(values, probabilities=scores, mask=scores, diagonal=(3,))
-    for name, shape in (values | dict(bias=scores)).items():
-        shapes |= {f"{name}_jacobian": (3, *shape), f"{name}_laplacian": shape}
-    return shapes
-
-
-def _slogdet(size: int) -> Shapes:
-    matrices = (2, size, size)
-    return dict(matrix=matrices, jacobian=(5, *matrices), laplacian=matrices, diagonal=(5,))
-
-
-# One sample's operands, for each op. The sizes reach every tile size, and both aligned and ragged rows.
-SHAPES: Mapping[str, list[Shapes]] = {
-    "elementwise": [
-        _elementwise(36, diagonal=(5, 11)),
-        _elementwise(36, offset=(11, 1, 36)),
-        _elementwise(7, gram=(5, 11, 11)),
-    ],
-    "layer_norm": [_norm(300), _norm(45)],
-    "rms_norm": [_norm(300), _norm(45)],
-    "attention": [_attention(14, 12), _attention(19, 5), _attention(42, 12), _attention(64, 12)],
-    "slogdet": [_slogdet(7), _slogdet(20)],
-}
-
 _lock = threading.Lock()
 _verdicts: dict[tuple[str, str, np.dtype], str | None] = {}
 
 
-def _draw(rng: np.random.Generator, name: str, shape: Shape, dtype: np.dtype) -> np.ndarray:
-    x = rng.normal(size=(_SAMPLES, *shape))
-    if name in ("keep", "mask"):
-        return x > -1
-    if name == "gram":
-        x = x + x.swapaxes(-1, -2)
-    if name == "matrix":  # well conditioned, with its pivots off the diagonal
-        x = 0.05 * x + np.roll(np.eye(shape[-1]), 1, 0)
-    return x.astype(dtype)
+def _draw(rng: np.random.Generator, op: "Op", name: str, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    x = op.admissible(name, rng.normal(size=(_SAMPLES, *shape)))
+    return x.astype(dtype) if x.dtype.kind == "f" else x
 
 
 def _devices(platform: str) -> list[Any]:
@@ -84,11 +41,9 @@ def _devices(platform: str) -> list[Any]:
         return []
 
 
-def _disagreement(op: Any, dtype: np.dtype, device: Any) -> str | None:
+def _disagreement(op: "Op", dtype: np.dtype, device: Any) -> str | None:
     rng = np.random.default_rng(0)
-    cases = [
-        {name: _draw(rng, name, shape, dtype) for name, shape in case.items()} for case in SHAPES[op.name]
-    ]
+    cases = [{name: _draw(rng, op, name, shape, dtype) for name, shape in case.items()} for case in op.checks]
 
     def run(fn: Callable[..., Any], device: Any) -> list[np.ndarray]:
         program = jax.jit(lambda cases: [y for case in cases for y in jax.vmap(fn)(**case)])
@@ -107,7 +62,7 @@ def _disagreement(op: Any, dtype: np.dtype, device: Any) -> str | None:
     return None
 
 
-def _check(op: Any, platform: str, dtype: np.dtype) -> str | None:
+def _check(op: "Op", platform: str, dtype: np.dtype) -> str | None:
     devices = {device.device_kind: device for device in reversed(_devices(platform))}
     if not devices:
         return f"no {platform} device to check the kernel on"
@@ -128,7 +83,7 @@ def _check(op: Any, platform: str, dtype: np.dtype) -> str | None:
     return None
 
 
-def obstacle(op: Any, platform: str, dtype: np.dtype) -> str | None:
+def obstacle(op: "Op", platform: str, dtype: np.dtype) -> str | None:
     """Why the op's kernel cannot be trusted here, or None if it can."""
     if platform not in PLATFORMS:
         return None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.algebra.support import Shape
@@ -46,4 +47,9 @@ slogdet = Op(
     ("matrix", "jacobian", "laplacian", "diagonal"),
     reference,
     accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
+    checks=[
+        dict(matrix=(2, n, n), jacobian=(5, 2, n, n), laplacian=(2, n, n), diagonal=(5,)) for n in (7, 20)
+    ],
+    # Well conditioned, with the pivots off the diagonal.
+    admissible=lambda name, x: 0.05 * x + np.roll(np.eye(x.shape[-1]), 1, 0) if name == "matrix" else x,
 )

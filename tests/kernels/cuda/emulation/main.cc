@@ -1,10 +1,11 @@
 // Makes one call of a CUDA handler as XLA would, with the kernel running on the host.
 //
-// Usage: main OP. Standard input holds 64-bit integers: `present`, the numbers of operands and of results,
+// Usage: main OP NAMES. Standard input holds 64-bit integers: the numbers of operands and of results,
 // and for each buffer its item size, rank and dimensions, an operand's being followed by its bytes.
 // The results' bytes go to standard output.
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <string>
@@ -60,9 +61,8 @@ int main(int argc, char** argv) {
       {"attention", flaxlap_attention},   {"elementwise", flaxlap_elementwise},
       {"layer_norm", flaxlap_layer_norm}, {"rms_norm", flaxlap_rms_norm},
       {"slogdet", flaxlap_slogdet},       {"planted", flaxlap_planted}};
-  if (argc != 2 || !handlers.count(argv[1])) Fail("usage: main OP");
+  if (argc != 3 || !handlers.count(argv[1])) Fail("usage: main OP NAMES");
 
-  int64_t present = ReadInteger();
   const int64_t operands = ReadInteger(), results = ReadInteger();
   std::deque<Array> arrays;
   std::vector<void*> buffers;
@@ -77,9 +77,9 @@ int main(int argc, char** argv) {
   };
   std::vector<XLA_FFI_ArgType> operand_types(operands, XLA_FFI_ArgType_BUFFER);
   std::vector<XLA_FFI_RetType> result_types(results, XLA_FFI_RetType_BUFFER);
-  XLA_FFI_AttrType attribute_type = XLA_FFI_AttrType_SCALAR;
-  XLA_FFI_ByteSpan name = {"present", 7}, *names = &name;
-  XLA_FFI_Scalar attribute = {XLA_FFI_DataType_S64, &present};
+  XLA_FFI_AttrType attribute_type = XLA_FFI_AttrType_STRING;
+  XLA_FFI_ByteSpan name = {"operands", 8}, *names = &name;
+  XLA_FFI_ByteSpan attribute = {argv[2], std::strlen(argv[2])};
   void* attributes = &attribute;
 
   XLA_FFI_CallFrame frame = {XLA_FFI_CallFrame_STRUCT_SIZE};

@@ -10,6 +10,17 @@ struct VectorOf {
 template <class T>
 using Vector = typename VectorOf<T>::Type;
 
+// Integers as wide as T, which is also what a comparison gives.
+template <class T>
+using Word = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+template <class T>
+using Bits = Vector<Word<T>>;
+
+template <class T>
+FLAXLAP_INLINE Vector<T> Abs(Vector<T> v) {
+  return (Vector<T>)((Bits<T>)v & std::numeric_limits<Word<T>>::max());
+}
+
 // How many lanes of a vector are real: all, or the first few at the end of a row. The rest load as zero.
 struct Whole {};
 struct Part {

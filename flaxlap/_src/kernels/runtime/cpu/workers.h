@@ -1,4 +1,4 @@
-// What the kernels of every instruction set share: the queue of tasks, scratch memory, and their table.
+// What the kernels of every instruction set share: the queue of tasks and scratch memory.
 #ifndef FLAXLAP_KERNELS_CPU_WORKERS_H_
 #define FLAXLAP_KERNELS_CPU_WORKERS_H_
 
@@ -11,17 +11,11 @@
 #include <iterator>
 #include <limits>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
-#include "flaxlap/_src/kernels/attention/call.h"
-#include "flaxlap/_src/kernels/dense/call.h"
-#include "flaxlap/_src/kernels/elementwise/call.h"
-#include "flaxlap/_src/kernels/grouped/call.h"
-#include "flaxlap/_src/kernels/inner/call.h"
-#include "flaxlap/_src/kernels/norm/call.h"
-#include "flaxlap/_src/kernels/row_sums/call.h"
-#include "flaxlap/_src/kernels/slogdet/call.h"
+#include "flaxlap/_src/kernels/runtime/batched.h"
 
 #define FLAXLAP_INLINE inline __attribute__((always_inline))
 #define FLAXLAP_INLINE_LAMBDA __attribute__((always_inline))
@@ -119,28 +113,11 @@ class Scratch {
   static char* Reserve(size_t bytes);
 };
 
-template <class T, bool kCentred>
-struct NormCallOf : NormCall<T> {};
+// 0 for portable code, 1 for AVX2 and 2 for AVX-512.
+int ChosenInstructionSet();
 
-template <class Call>
-using Kernel = void (*)(const Call&, Tasks&);
-
-template <class T>
-using KernelsFor = std::tuple<Kernel<DenseCall<T>>, Kernel<ElementwiseCall<T>>, Kernel<NormCallOf<T, true>>,
-                              Kernel<NormCallOf<T, false>>, Kernel<AttentionCall<T>>, Kernel<SlogdetCall<T>>,
-                              Kernel<GroupedCall<T>>, Kernel<InnerCall<T>>, Kernel<RowSumsCall<T>>>;
-
-using Kernels = std::tuple<KernelsFor<float>, KernelsFor<double>>;
-
-namespace portable {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace avx512 {
-extern const Kernels kKernels;
-}
+// A core takes the same share in each call, so it finds in its own cache what the last kernel wrote.
+int64_t OwnShare();
 
 }  // namespace flaxlap::cpu
 

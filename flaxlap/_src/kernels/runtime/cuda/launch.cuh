@@ -47,9 +47,9 @@ inline ffi::Error TooLarge(const char* what) {
 }
 
 template <template <class> class Call, class T, class Run>
-ffi::Error ReadAndRun(const char* op, ffi::RemainingArgs args, ffi::RemainingRets results, int64_t present,
-                      Run run) {
-  Reader<T> in(op, args, results, present, Call<T>::kFirstResultRank);
+ffi::Error ReadAndRun(const char* op, ffi::RemainingArgs args, ffi::RemainingRets results,
+                      std::string_view names, Run run) {
+  Reader<T> in(op, args, results, names, Call<T>::kFirstResultRank);
   Call<T> call;
   call.Read(in);
   ffi::Error error = in.error();
@@ -61,11 +61,11 @@ ffi::Error ReadAndRun(const char* op, ffi::RemainingArgs args, ffi::RemainingRet
 // Exports flaxlap_<op>, which reads a Call<float> or Call<double> and returns run(call, stream).
 #define FLAXLAP_CUDA_HANDLER(op, Call, run)                                                          \
   static xla::ffi::Error Handle_##op(cudaStream_t stream, xla::ffi::RemainingArgs args,              \
-                                     xla::ffi::RemainingRets results, int64_t present) {             \
+                                     xla::ffi::RemainingRets results, std::string_view names) {      \
     auto on_stream = [stream](const auto& call) { return run(call, stream); };                       \
     return flaxlap::IsDouble(results)                                                                \
-               ? flaxlap::cuda::ReadAndRun<Call, double>(#op, args, results, present, on_stream)     \
-               : flaxlap::cuda::ReadAndRun<Call, float>(#op, args, results, present, on_stream);     \
+               ? flaxlap::cuda::ReadAndRun<Call, double>(#op, args, results, names, on_stream)       \
+               : flaxlap::cuda::ReadAndRun<Call, float>(#op, args, results, names, on_stream);       \
   }                                                                                                  \
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* flaxlap_##op(XLA_FFI_CallFrame*); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(flaxlap_##op, Handle_##op,                                           \
@@ -73,7 +73,7 @@ ffi::Error ReadAndRun(const char* op, ffi::RemainingArgs args, ffi::RemainingRet
                                     .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()                   \
                                     .RemainingArgs()                                                 \
                                     .RemainingRets()                                                 \
-                                    .Attr<int64_t>("present"),                                       \
+                                    .Attr<std::string_view>("operands"),                             \
                                 {xla::ffi::Traits::kCmdBufferCompatible})
 
 #endif  // FLAXLAP_KERNELS_CUDA_LAUNCH_CUH_

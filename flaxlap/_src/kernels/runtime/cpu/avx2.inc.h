@@ -1,16 +1,4 @@
-// The kernels for AVX2 with FMA.
-#include "flaxlap/_src/kernels/runtime/cpu/workers.h"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
-#else
-#pragma GCC target("avx2,fma")
-#endif
-
-namespace flaxlap::cpu::avx2 {
+// What is particular to AVX2 with FMA.
 
 constexpr int kVectorBytes = 32;
 constexpr int kTileVectors = 2;  // 12 of the 16 registers hold sums
@@ -42,12 +30,3 @@ FLAXLAP_INLINE void StorePart(float* to, __m256 v, int lanes) {
 FLAXLAP_INLINE void StorePart(double* to, __m256d v, int lanes) {
   StorePart(reinterpret_cast<float*>(to), _mm256_castpd_ps(v), 2 * lanes);
 }
-
-#include "flaxlap/_src/kernels/runtime/cpu/kernels.inc.h"
-
-}  // namespace flaxlap::cpu::avx2
-
-#ifdef __clang__
-#pragma clang attribute pop
-#endif
-#endif  // __x86_64__

@@ -1,0 +1,42 @@
+// What the kernels ask of the processor that they run on.
+#ifdef __linux__
+#include <sched.h>
+#endif
+
+#include "flaxlap/_src/kernels/runtime/cpu/workers.h"
+
+namespace flaxlap::cpu {
+
+enum InstructionSet { kPortable, kAvx2, kAvx512 };
+
+static std::atomic<int> highest_allowed{kAvx512};
+
+int ChosenInstructionSet() {
+  int best = kPortable;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) best = kAvx2;
+  if (best == kAvx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl"))
+    best = kAvx512;
+#ifdef FLAXLAP_EMULATE_AVX512
+  if (best == kAvx2) best = kAvx512;
+#endif
+#endif
+  return std::min(best, highest_allowed.load());
+}
+
+int64_t OwnShare() {
+#ifdef __linux__
+  return std::max(0, sched_getcpu());
+#else
+  return 0;
+#endif
+}
+
+}  // namespace flaxlap::cpu
+
+// For tests: allows nothing above portable (0), AVX2 (1) or AVX-512 (2), and returns the one now in use.
+extern "C" __attribute__((visibility("default"))) int flaxlap_limit_instruction_set(int highest) {
+  flaxlap::cpu::highest_allowed = highest;
+  return flaxlap::cpu::ChosenInstructionSet();
+}
