@@ -21,13 +21,15 @@ class Checkpoints(ocp.CheckpointManager):
 
     def read(self, like: Any) -> tuple[Any, list[float]]:
         """The latest arrays, sharded as `like` is, and the history."""
-        step = self.latest_step()
-        notes = self.restore(step, args=ocp.args.Composite(notes=ocp.args.JsonRestore()))["notes"]
+        notes = self._read("notes", ocp.args.JsonRestore())
         if notes["problem"] != self.problem:
             raise app.UsageError(f"{self.directory} is for {notes['problem']}. Choose another --output.")
-        saved = self.restore(step, args=ocp.args.Composite(arrays=ocp.args.StandardRestore(like)))
-        return saved["arrays"], notes["history"]
+        return self._read("arrays", ocp.args.StandardRestore(like)), notes["history"]
 
-    def clear(self) -> None:
-        for step in self.all_steps():
-            self.delete(step)
+    def _read(self, item: str, how: ocp.args.CheckpointArgs) -> Any:
+        step = self.latest_step()
+        try:
+            return self.restore(step, args=ocp.args.Composite(**{item: how}))[item]
+        except Exception as error:  # Orbax has no one class for a damaged or unfitting checkpoint.
+            remedy = "Resume with the flags that wrote it, or drop --resume to set it aside and start anew."
+            raise app.UsageError(f"Cannot read {self.directory / str(step)}: {error}\n{remedy}") from error

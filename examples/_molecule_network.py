@@ -51,7 +51,9 @@ class Network(nnx.Module):
         depth: int = 2,
         determinants: int = 4,
     ) -> None:
-        self.charges, self.nuclei = jnp.asarray(charges, float), jnp.asarray(nuclei, float)
+        # On some Pythons NNX takes an unmarked array that is made under `jit` for a static value.
+        self.charges = nnx.data(jnp.asarray(charges, float))
+        self.nuclei = nnx.data(jnp.asarray(nuclei, float))
         self.spins = ((0, up), (up, up + down)) if down else ((0, up),)
         inputs = [4 * len(charges)] + [width] * (depth - 1)
         sizes = [own + len(self.spins) * (own + pair_width) for own in inputs]

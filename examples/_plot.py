@@ -20,5 +20,4 @@ def convergence(path: pathlib.Path, values: Sequence[float], label: str, referen
         right = figure.add_subplot(1, 2, 2, xlabel="step", ylabel=f"|{label} - exact|", yscale="log")
         right.plot(steps[window - 1 :], abs(smooth - reference))
     left.legend()
-    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)

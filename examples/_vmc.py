@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import _checkpoints
 import _plot
+import _runs
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tqdm
 from absl import app, flags, logging
 from flax import nnx
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import flaxlap
@@ -25,7 +27,7 @@ flags.DEFINE_integer("evaluation_steps", 300, "Steps of the final evaluation.", 
 flags.DEFINE_integer("checkpoint_every", 200, "Steps between checkpoints.", lower_bound=1)
 flags.DEFINE_integer("seed", 0, "Seeds the parameters and the walkers.")
 flags.DEFINE_string("output", None, "The folder for checkpoints and the plot. By default runs/<name>.")
-flags.DEFINE_bool("resume", False, "Go on from the last checkpoint, where otherwise it is replaced.")
+flags.DEFINE_bool("resume", False, "Go on from the last checkpoint, which is otherwise set aside.")
 flags.DEFINE_string("coordinator", None, "The host:port of process 0, for a run of several processes.")
 flags.DEFINE_integer("num_processes", 1, "How many processes share the walkers.", lower_bound=1)
 flags.DEFINE_integer("process_id", 0, "Which of them this is.", lower_bound=0)
@@ -112,7 +114,8 @@ def evaluate(problem: Problem, model: Any, chains: Chains) -> tuple[float, float
         chains = walk(problem, model, chains, adapt=False)
         total = jax.block_until_ready(total + measure(problem, model, chains.walkers).real)
     means = total / FLAGS.evaluation_steps
-    return float(means.mean()), float(means.std(ddof=1) / np.sqrt(len(means)))
+    mean, error = means.mean(), means.std(ddof=1) / np.sqrt(len(means))
+    return _runs.finite(mean, "the final energy"), _runs.finite(error, "the final energy's error")
 
 
 def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: Any) -> tuple[Any, Chains]:
@@ -129,7 +132,7 @@ def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: An
         return {"model": nnx.state(model), "optimizer": nnx.state(optimizer), "chains": chains}
 
     checkpoints = _checkpoints.Checkpoints(
-        folder / "checkpoints", f"{problem.description}, {FLAGS.walkers} walkers"
+        folder / _runs.CHECKPOINTS, f"{problem.description}, {FLAGS.walkers} walkers"
     )
     if FLAGS.resume and checkpoints.latest_step() is not None:
         saved, history = checkpoints.read(arrays())
@@ -138,20 +141,23 @@ def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: An
         chains = saved["chains"]
         say(f"resuming after step {len(history)}")
     else:
-        checkpoints.clear()
+        if FLAGS.resume:
+            say(f"nothing to resume in {folder}: starting from step 0")
         chains, history = burn_in(problem, model, chains), []
 
     for step in (bar := progress("training", len(history), FLAGS.steps)):
         chains = jax.block_until_ready(walk(problem, model, chains, adapt=True))
         energies = measure(problem, model, chains.walkers)
         model, optimizer, energy = learn(model, optimizer, chains.walkers, energies)
-        history.append(float(energy))
+        history.append(_runs.finite(energy, f"the energy at step {step + 1}"))
         bar.set_postfix_str(f"E = {np.mean(history[-50:]):.4f}", refresh=False)
         if (step + 1) % FLAGS.checkpoint_every == 0 or step + 1 == FLAGS.steps:
+            largest = np.max([np.abs(np.asarray(x)).max() for x in jax.tree.leaves(model)])
+            _runs.finite(largest, f"a parameter after step {step + 1}")
             checkpoints.write(arrays(), history)
     checkpoints.close()
     if jax.process_index() == 0:
-        _plot.convergence(folder / "convergence.png", history, "energy", problem.exact_energy)
+        _plot.convergence(folder / _runs.PLOT, history, "energy", problem.exact_energy)
     return model, chains
 
 
@@ -161,6 +167,12 @@ def solve(problem: Problem, **kfac_options: Any) -> None:
     jax.config.update("jax_default_matmul_precision", "highest")  # a GPU must sample the psi that it measures
     if (FLAGS.num_processes > 1) != bool(FLAGS.coordinator):
         raise app.UsageError("Give --coordinator and --num_processes together.")
+    if FLAGS.process_id >= FLAGS.num_processes:
+        raise app.UsageError("--process_id must be less than --num_processes.")
+    _runs.check_flags()
+    folder = pathlib.Path(FLAGS.output or f"runs/{problem.name}")
+    if FLAGS.process_id == 0:
+        _runs.claim(folder)
     if FLAGS.coordinator:
         jax.distributed.initialize(
             FLAGS.coordinator,
@@ -171,10 +183,12 @@ def solve(problem: Problem, **kfac_options: Any) -> None:
         )
     if FLAGS.walkers % jax.device_count():
         raise app.UsageError(f"--walkers must be a multiple of the {jax.device_count()} devices.")
-    folder = pathlib.Path(FLAGS.output or f"runs/{problem.name}")
+    if FLAGS.process_id == 0 and not FLAGS.resume:
+        _runs.set_aside(folder)
+    multihost_utils.sync_global_devices("the folder is ready")
     with jax.set_mesh(mesh := Mesh(jax.devices(), "walkers")):
         mean, error = evaluate(problem, *train(problem, folder, mesh, **kfac_options))
-    say(f"plot {folder / 'convergence.png'}")
+    say(f"plot {folder / _runs.PLOT}")
     if problem.exact_energy is not None:
         say(f"exact {problem.exact_energy:.6f}")
     say(f"energy {mean:.6f} +- {error:.6f}")

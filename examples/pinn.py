@@ -8,6 +8,7 @@ python examples/pinn.py
 import pathlib
 
 import _plot
+import _runs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,17 +88,20 @@ def main(argv: list[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
     logging.set_verbosity(logging.WARNING)
+    _runs.check_flags()
+    _runs.claim(folder := pathlib.Path(FLAGS.output))
+    _runs.set_aside(folder)
     rngs = nnx.Rngs(FLAGS.seed)
     model = Network(FLAGS.dimensions, rngs)
     optimizer = nnx.Optimizer(
         model, optax.adam(optax.cosine_decay_schedule(1e-2, FLAGS.steps)), wrt=nnx.Param
     )
     watched, errors = points(rngs(), 512, FLAGS.dimensions), []
-    for _ in (bar := tqdm.trange(FLAGS.steps, desc="training")):
+    for step in (bar := tqdm.trange(FLAGS.steps, desc="training")):
         model, optimizer, rngs = learn(model, optimizer, rngs)
-        errors.append(float(relative_error(model, watched)))
+        errors.append(_runs.finite(relative_error(model, watched), f"the error at step {step + 1}"))
         bar.set_postfix_str(f"error = {errors[-1]:.4f}", refresh=False)
-    _plot.convergence(path := pathlib.Path(FLAGS.output, "convergence.png"), errors, "relative L2 error", 0)
+    _plot.convergence(path := folder / _runs.PLOT, errors, "relative L2 error", 0)
     print(f"plot {path}")
     print(f"with uniform radii {relative_error(model, points(rngs(), 50_000, 1)):.6f}")
     print(f"relative L2 error {relative_error(model, points(rngs(), 50_000, FLAGS.dimensions)):.6f}")

@@ -43,7 +43,7 @@ pytest_tests(
         ["**/*_test.py"],
         exclude = LIBRARY_ONLY,
     ),
-    data = ["//:manual"],
+    data = ["//:manual"] + glob(["*.zip"]),
     on_older_jax = ON_OLDER_JAX,
     deps = [
         "//benchmarks",

@@ -1,11 +1,10 @@
 """The molecule example as two processes, joined by `jax.distributed` on loopback."""
 
-import json
 import socket
 
 import numpy as np
 
-from tests.example_runs import energy, finish, has_plot, start
+from tests.example_runs import energy, finish, has_plot, history, start
 
 ARGUMENTS = ["molecule", "He", "--walkers=16", "--burn_in=2", "--evaluation_steps=3"]
 # In float32, sums taken in another order would in time turn a Metropolis decision.
@@ -25,10 +24,6 @@ def run_pair(folder, *arguments):
             process.kill()
     assert "energy" not in second
     return first
-
-
-def history(folder, step):
-    return json.loads((folder / f"checkpoints/{step}/notes/metadata").read_text())["history"]
 
 
 def test_two_processes_give_the_results_of_one(tmp_path):

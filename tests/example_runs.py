@@ -1,5 +1,6 @@
 """Starts the examples as a user does, and reads what they print."""
 
+import json
 import os
 import pathlib
 import re
@@ -39,6 +40,10 @@ def finish(process, status=0):
 
 def energy(output):
     return tuple(map(float, re.fullmatch(r"energy (\S+) \+- (\S+)", output.splitlines()[-1]).groups()))
+
+
+def history(folder, step):
+    return json.loads((folder / f"checkpoints/{step}/notes/metadata").read_text())["history"]
 
 
 def has_plot(folder):
