@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax._src import core as _core
 from jax._src import custom_partitioning as _custom_partitioning
 from jax._src import dispatch as _dispatch
@@ -212,6 +211,8 @@ def call_effects(jaxpr: Jaxpr) -> Any:
 
 def with_plain_variables(root: Any) -> Any:
     """`root`, or a copy of it in which hijax and ref variables hold ordinary arrays."""
+    from flax import nnx  # only callers that hold a module get here
+
     variables = [node for _, node in nnx.iter_graph(root, graph=True) if isinstance(node, nnx.Variable)]
     special = any(variable.hijax or variable.ref for variable in variables)
     convert = nnx.with_vars if hasattr(nnx, "with_vars") else nnx.vars_as
