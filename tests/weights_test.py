@@ -194,3 +194,57 @@ def test_restart_beside_other_uses_of_the_input(name):
     assert any("tanh" in row.rule and row.width <= 7 for row in rows)
     assert_matches_oracle(fn, x)
     assert_matches_oracle(fn, x, weights=indefinite(x))
+
+
+def bcoo(data, indices, dtype=np.int32, size=5):
+    return sparse.BCOO((jnp.asarray(data), jnp.asarray(np.asarray(indices, dtype))), shape=(size, size))
+
+
+def wild(*shape):
+    """Indices with duplicates, from the end, and out of range on both sides."""
+    return np.random.default_rng(0).integers(-7, 7, shape)
+
+
+def compressed(kind):
+    return kind(
+        (jnp.asarray(normal(0, 9)), jnp.asarray(wild(9)), jnp.array([0, 2, 2, 5, 6, 8])), shape=(5, 5)
+    )
+
+
+LAYOUTS = {
+    "entries": lambda: bcoo(normal(0, 40), wild(40, 2)),
+    "by_rows": lambda: bcoo(normal(0, 5, 6), wild(5, 6, 1)),
+    "rows_share_indices": lambda: bcoo(normal(0, 5, 6), wild(1, 6, 1)),
+    "rows_share_data": lambda: bcoo(normal(0, 1, 6), wild(5, 6, 1)),
+    "rows_share_both": lambda: bcoo(normal(0, 1, 6), wild(1, 6, 1)),
+    "dense_rows": lambda: bcoo(normal(0, 9, 5), wild(9, 1)),
+    "all_dense": lambda: bcoo(normal(0, 2, 5, 5), wild(2, 0)),
+    "all_batch": lambda: bcoo(normal(0, 5, 1, 2), wild(1, 5, 2, 0)),
+    "batch_and_dense": lambda: bcoo(normal(0, 5, 2, 5), wild(5, 2, 0)),
+    "int8": lambda: bcoo(normal(0, 40), wild(40, 2), np.int8, 200),
+    "uint32": lambda: bcoo(normal(0, 40), wild(40, 2), np.uint32),
+    "int64": lambda: bcoo([1.0, 2.0], [[2**32 + 1, 1], [2, 3]], np.int64),
+    "nan_in_padding": lambda: bcoo([1.0, np.nan], [[1, 2], [5, 5]]),
+    "integers": lambda: bcoo(wild(40), wild(40, 2)),
+    "bcsr": lambda: compressed(sparse.BCSR),
+    "csr": lambda: compressed(sparse.CSR),
+    "csc": lambda: compressed(sparse.CSC),
+    "coo": lambda: sparse.COO((jnp.asarray(normal(0, 40)), *jnp.asarray(wild(2, 40))), shape=(5, 5)),
+}
+
+
+def quadratic_trace(weights):
+    """tr(W H), for a Hessian H that is `symmetric(D)`."""
+    hessian = symmetric(weights.shape[0])
+    fn = lambda x: x @ hessian @ x / 2
+    return flaxlap.forward_laplacian(fn, weights=weights)(jnp.ones(len(hessian))).laplacian
+
+
+def symmetric(size):
+    return normal(1, size, size) + normal(1, size, size).T
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_sparse_weights_mean_their_todense(layout):
+    both = lambda w: (quadratic_trace(w), jnp.sum(w.todense() * symmetric(w.shape[0])))
+    assert_close(*jax.jit(both)(LAYOUTS[layout]()))

@@ -63,7 +63,7 @@ def _batch_first(leaves: Sequence[Any], axes: Sequence[Any]) -> list[jax.Array]:
 
 def _with_sample_shape(x: Any) -> Any:
     """A sparse matrix records its shape, which mapping its arrays leaves with the batch axis."""
-    if weights.is_sparse(x):
+    if weights.is_sparse(x, "BCOO", "BCSR"):
         x.shape = x.shape[-(x.n_batch + x.n_sparse + x.n_dense) :]
     return x
 

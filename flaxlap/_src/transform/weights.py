@@ -1,7 +1,7 @@
 """Reads each form of `weights` into a metric."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,9 @@ import numpy as np
 
 from flaxlap._src import errors
 from flaxlap._src.algebra.metric import Dense, Diagonal, Factored, Metric, Sparse
+
+if TYPE_CHECKING:
+    from jax.experimental.sparse import JAXSparse
 
 
 class LowRank(NamedTuple):
@@ -45,21 +48,45 @@ def _real(weights: Any, dtype: Any) -> jax.Array:
     return weights.astype(dtype)
 
 
-def is_sparse(weights: Any) -> bool:
+def is_sparse(weights: object, *formats: str) -> bool:
+    """Whether this is a JAX sparse matrix, in one of `formats` if any are given."""
     # Nobody can hold such a matrix without having imported the module, which is slow to load.
     sparse = sys.modules.get("jax.experimental.sparse")
-    return sparse is not None and isinstance(weights, (sparse.BCOO, sparse.BCSR))
+    return sparse is not None and any(
+        isinstance(weights, getattr(sparse, f)) for f in formats or ["JAXSparse"]
+    )
 
 
-def _sparse(matrix: Any, size: int, dtype: Any) -> Metric:
-    matrix = matrix.to_bcoo() if hasattr(matrix, "indptr") else matrix
-    matrix = matrix.update_layout(n_batch=0, n_dense=0, on_inefficient=None)
-    if not matrix.nse:
+def _entries(matrix: "JAXSparse") -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The rows, columns and values that `todense()` adds up, or their transpose. It drops those at -1."""
+    from jax.experimental import sparse
+
+    if isinstance(matrix, (sparse.CSR, sparse.CSC)):
+        matrix = sparse.BCSR((matrix.data, matrix.indices, matrix.indptr), shape=matrix.shape)
+    if isinstance(matrix, sparse.COO):
+        matrix = sparse.BCOO((matrix.data, jnp.stack([matrix.row, matrix.col], 1)), shape=matrix.shape)
+    bcoo = cast(sparse.BCOO, matrix.to_bcoo() if isinstance(matrix, sparse.BCSR) else matrix)
+    batch, dense = bcoo.n_batch, bcoo.n_batch + bcoo.n_sparse
+    shape = (*bcoo.shape[:batch], bcoo.nse, *bcoo.shape[dense:])
+
+    def positions(axis: int) -> jax.Array:
+        if not batch <= axis < dense:
+            return jax.lax.broadcasted_iota(jnp.int32, shape, axis if axis < batch else axis + len(shape) - 2)
+        # Indexing reads negative, narrow and out-of-range indices just as the scatter in `todense()` does.
+        every = jnp.arange(bcoo.shape[axis], dtype=jnp.int32)
+        found = every.at[bcoo.indices[..., axis - batch]].get(mode="fill", fill_value=-1)
+        return jax.lax.broadcast_in_dim(found, shape, range(batch + 1))
+
+    return positions(0).ravel(), positions(1).ravel(), jnp.broadcast_to(bcoo.data, shape).ravel()
+
+
+def _sparse(matrix: "JAXSparse", size: int, dtype: jax.typing.DTypeLike) -> Metric:
+    rows, columns, values = _entries(matrix)
+    if not len(values):
         return Diagonal(size, jnp.zeros(size, dtype))
-    indices = matrix.indices.astype(jnp.int32)
-    stored = jnp.all(indices < size, axis=1)  # BCOO pads with indices past the end
-    rows, columns = jnp.where(stored[:, None], indices, 0).T
-    halves = jnp.where(stored, _real(matrix.data, dtype), 0) / 2
+    stored = (rows >= 0) & (columns >= 0)
+    rows, columns = jnp.where(stored, rows, 0), jnp.where(stored, columns, 0)
+    halves = jnp.where(stored, _real(values, dtype), 0) / 2
     return Sparse(size, jnp.append(rows, columns), jnp.append(columns, rows), jnp.append(halves, halves))
 
 
