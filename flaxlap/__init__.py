@@ -3,11 +3,12 @@
 import importlib
 import types
 
-from flaxlap import jets, nn, operators
+from flaxlap import _pickles, jets, nn, operators  # noqa: F401
 from flaxlap._src.chunking.mapping import chunked_vmap
 from flaxlap._src.custom.custom_rules import custom_laplacian, register_primitive_rule
 from flaxlap._src.errors import EfficiencyWarning, Error
-from flaxlap._src.nnx.interceptor import intercept, register_layer_rule
+from flaxlap._src.nnx.interceptor import intercept
+from flaxlap._src.nnx.registry import register_layer_rule
 from flaxlap._src.transform.check_rule import check_rule
 from flaxlap._src.transform.explain import explain
 from flaxlap._src.transform.laplacian import Jet, forward_laplacian

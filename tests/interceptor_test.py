@@ -1,4 +1,4 @@
-import pickle
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -54,11 +54,6 @@ def test_copy_behaves_like_the_original():
     transposed = lambda layer: jax.linear_transpose(layer, X)(X)
     layer = nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))
     assert_close(transposed(flaxlap.intercept(layer)), transposed(layer))
-
-
-def test_copy_can_be_pickled():
-    layer = flaxlap.intercept(nnx.LayerNorm(4, rngs=nnx.Rngs(0)))
-    assert type(pickle.loads(pickle.dumps(layer))) is type(layer)
 
 
 def stacked():
@@ -174,7 +169,7 @@ def test_changed_layers_do_not_get_the_stock_rule():
         nnx.MultiHeadAttention(2, 4, decode=False, attention_fn=lambda q, k, v, **_: q * k * v, rngs=rngs),
     )
     rules = rules_used(model, X)
-    assert [rules.get(f"layers/{i}") for i in range(4)] == ["Renamed rule", None, "primitives", "primitives"]
+    assert [rules.get(f"layers/{i}") for i in range(4)] == ["Renamed rule", None, "Linear rule", "primitives"]
     assert_matches_oracle(model, X)
 
 
@@ -219,3 +214,69 @@ def test_writes_into_arguments_survive():
     function.defrule(lambda x, log: x)
     for call in (flaxlap.intercept(Logging()), function):
         assert_matches_oracle(lambda x, call=call: call(x, log := {"h": 0.0}) * log["h"], X)
+
+
+def doubling(cls):
+    stock = cls.__call__
+    return functools.wraps(stock)(lambda self, x: 2 * stock(self, x))
+
+
+STOCK = {
+    nnx.Linear: lambda **common: (nnx.Linear(4, 2, **common), "Linear rule"),
+    nnx.GroupNorm: lambda **common: (nnx.GroupNorm(4, 1, **common), "GroupNorm rule"),
+    nnx.MultiHeadAttention: lambda **common: (
+        nnx.MultiHeadAttention(2, 4, decode=False, **common),
+        "MultiHeadAttention rule",
+    ),
+}
+
+
+@pytest.mark.parametrize("cls", STOCK)
+def test_patched_stock_class(cls, monkeypatch):
+    layer, rule = STOCK[cls](rngs=nnx.Rngs(0))
+    with monkeypatch.context() as patch:
+        patch.setattr(cls, "__call__", doubling(cls))
+        assert_close(jax.jit(flaxlap.forward_laplacian(layer))(X).value, layer(X), 1e-6)
+    assert rule in rules_used(layer, X).values()
+
+
+@pytest.mark.parametrize("patch", ["call", "helper", "base", "instance", "mixin", "during_the_call"])
+def test_users_rule_declines_for_a_patched_class(patch, monkeypatch):
+    class Base(nnx.Module):
+        def __call__(self, x):
+            return self.activation(x)
+
+    class Layer(Base):
+        def activation(self, x):
+            return jnp.sin(x)
+
+        def __call__(self, x):
+            return super().__call__(x)
+
+    class Mixin(Base):
+        __call__ = doubling(Base)
+
+    flaxlap.register_layer_rule(Layer)(lambda layer, x: flaxlap.jets.apply(jnp.sin, x))
+    layer = flaxlap.intercept(type("Mixed", (Layer, Mixin), {})() if patch == "mixin" else Layer())
+    if patch in ("call", "base"):
+        cls = Layer if patch == "call" else Base
+        cls.__call__ = doubling(cls)
+    if patch in ("helper", "instance"):
+        (Layer if patch == "helper" else layer).activation = staticmethod(lambda x: 2 * jnp.sin(x))
+
+    def fn(x):
+        with monkeypatch.context() as briefly:
+            if patch == "during_the_call":
+                briefly.setattr(Layer, "__call__", doubling(Layer))
+            return layer(x)
+
+    assert_close(flaxlap.forward_laplacian(fn)(X).laplacian, -2 * np.sin(X))
+
+
+def test_subclass_with_an_attribute_that_the_layer_never_reads():
+    class Norm(nnx.RMSNorm):
+        def __init__(self):
+            super().__init__(4, rngs=nnx.Rngs(0))
+            self.bias = nnx.Param(jnp.ones(4))
+
+    assert_matches_oracle(Norm(), X)

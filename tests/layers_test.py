@@ -1,5 +1,7 @@
 """Each layer rule over its options, against the primitive rules and nested autodiff."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,8 +60,10 @@ CASES = {
     "layer_norm": (make(nnx.LayerNorm, 11), on(11), True),
     "layer_norm_bare": (make(nnx.LayerNorm, 4, use_scale=False, use_bias=False, epsilon=0.1), on(2, 4), True),
     "layer_norm_axes": (make(nnx.LayerNorm, 2, reduction_axes=(0, 2), feature_axes=1), on(2, 4), True),
-    "layer_norm_masked": (make(nnx.LayerNorm, 4), on(4, mask=np.array([[True, True, False, True]])), False),
-    "layer_norm_complex": (make(nnx.LayerNorm, 4), lambda m, z: m(jnp.exp(1j * features(z, 4))), False),
+    "layer_norm_masked": (make(nnx.LayerNorm, 4), on(4, mask=np.array([[True, True, False, True]])), True),
+    "layer_norm_complex": (make(nnx.LayerNorm, 4), lambda m, z: m(jnp.exp(1j * features(z, 4))), True),
+    "layer_norm_epsilons": (make(nnx.LayerNorm, 4, epsilon=np.linspace(0.1, 1, 4)[None]), on(4), True),
+    "group_norm_masked": (make(nnx.GroupNorm, 6, 2), on(6, mask=np.arange(6)[None] != 1), False),
     "rms_norm": (make(nnx.RMSNorm, 5), on(5), True),
     "rms_norm_axes": (make(nnx.RMSNorm, 4, reduction_axes=(1, 2)), on(2, 4), True),
     "group_norm": (make(nnx.GroupNorm, 6, num_groups=2), on(4, 6), True),
@@ -80,7 +84,7 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def softmax_in_float64(monkeypatch):
     """Flax takes attention's softmax in float32, which would blunt the oracle."""
 
@@ -115,7 +119,7 @@ def assert_layer_matches(layer, call):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_flax_layer(name):
+def test_flax_layer(name, softmax_in_float64):
     factory, call, has_rule = CASES[name]
     layer = randomized(factory(param_dtype=jnp.float64, rngs=nnx.Rngs(0)))
     kind = type(layer).__name__
@@ -130,7 +134,7 @@ def test_pair_bias_attention(mask):
     assert_layer_matches(layer, lambda m, z: m(features(z, 6), jnp.cos(z[:, None] - z[None]), mask=mask))
 
 
-def test_attention_equals_flax_and_maps():
+def test_attention_equals_flax_and_maps(softmax_in_float64):
     q, k, v, bias = normal(1, 3, 2, 4), normal(2, 3, 2, 4), normal(3, 3, 2, 4), normal(4, 3, 3)
     assert_close(flaxlap.nn.attention(q, k, v, bias, MASK), jax.nn.dot_product_attention(q, k, v, bias, MASK))
     one = lambda x, z: flaxlap.nn.attention(x, k, v, z @ z.T)
@@ -150,3 +154,81 @@ def test_mixed_precision_keeps_the_layers_dtypes():
     jet = jax.jit(flaxlap.forward_laplacian(model))(Z.astype(np.float32))
     assert {part.dtype for part in jet} == {jnp.dtype(jnp.bfloat16)}
     np.testing.assert_allclose(jet.value.astype(float), model(Z).astype(float), atol=0.05)
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def generated_group_norm(rng):
+    shape = (*rng.integers(1, 4, rng.integers(1, 4)).tolist(), 4)
+    usual = [*range(1, len(shape))]
+    layer = nnx.GroupNorm(
+        4,
+        pick(rng, 1, 2, 4),
+        epsilon=pick(rng, 0.1, 0.1, 1, np.float32(0.3), np.linspace(0.1, 1, 4)),
+        dtype=pick(rng, None, None, jnp.float32, jnp.complex128),
+        use_bias=pick(rng, True, False),
+        use_scale=pick(rng, True, False),
+        reduction_axes=pick(rng, None, None, usual[::-1], [a - len(shape) for a in usual], -1, (0, -1)),
+        use_fast_variance=pick(rng, True, False),
+        rngs=nnx.Rngs(0),
+    )
+    return layer, shape, lambda layer, x: layer(x)
+
+
+def generated_attention(rng):
+    batch, queries = pick(rng, (), (), (2,), (2, 1), (2, 3)), pick(rng, 1, 3)
+    layer = nnx.MultiHeadAttention(
+        2,
+        4,
+        num_kv_heads=pick(rng, 1, 2),
+        dtype=pick(rng, None, None, jnp.float32),
+        dropout_rate=pick(rng, 0.0, 0.0, 0.0, 0.5),
+        deterministic=pick(rng, True, False),
+        normalize_qk=pick(rng, True, False),
+        decode=False,
+        rngs=nnx.Rngs(0),
+    )
+    last = [pick(rng, 1, n) for n in (2, queries, 3)]
+    shape = pick(rng, last[2:], last[1:], last, [1, *last], [*batch, *last], [*batch[::-1], *last])
+    mask = pick(rng, None, *[(rng.random(shape) > 0.4).astype(pick(rng, bool, float))] * 3)
+    options = dict(
+        mask=mask, is_causal=pick(rng, True, False), sow_weights=pick(rng, False, False, False, True)
+    )
+    return layer, (*batch, 3, 4), lambda layer, x: layer(x[..., :queries, :], x, **options)
+
+
+@pytest.mark.parametrize("generate", [generated_group_norm, generated_attention])
+def test_generated_options_give_the_layers_value(generate):
+    """The rule's own code goes through the primitive rules, so where its value is right its jet is."""
+    ruled = 0
+    for seed in range(int(os.environ.get("FLAXLAP_LAYER_EXAMPLES", 12))):
+        layer, shape, call = generate(np.random.default_rng(seed))
+        layer, x = randomized(layer), normal(seed, *shape)
+        fn = lambda layer, t, call=call, x=x: call(layer, t * x)
+        plain = jax.jit(lambda t, fn=fn, layer=layer: fn(nnx.clone(layer), t))
+        try:
+            expected = plain(1.0)
+        except (TypeError, ValueError, AssertionError):
+            continue  # Flax refuses these options
+        value = jax.jit(lambda t, fn=fn, layer=layer: flaxlap.forward_laplacian(fn, 1)(layer, t).value)(1.0)
+        assert_close(value, expected, 1e-5)  # Flax's softmax is in float32
+        rules = {row.rule for row in flaxlap.explain(fn, layer, 1.0, argnums=1).rows}
+        ruled += f"{type(layer).__name__} rule" in rules
+    assert ruled >= 2
+
+
+def test_attention_is_exact_in_float64():
+    """Flax's own softmax, in float32, is good to 1e-7."""
+    layer = randomized(attention()(param_dtype=jnp.float64, rngs=nnx.Rngs(0)))
+    x = normal(1, 3, 6)
+    q, k, v = layer.query(x), layer.key(x), layer.value(x)
+    exact = layer.out(jnp.einsum("hij,jhd->ihd", nnx.nn.attention.dot_product_attention_weights(q, k), v))
+    assert_close(jax.jit(lambda x: flaxlap.forward_laplacian(layer)(x).value)(x), exact, 1e-13)
+
+
+def test_bias_of_another_rank():
+    layer = nnx.Linear(2, 4, param_dtype=jnp.float64, rngs=nnx.Rngs(0))
+    layer.bias = nnx.Param(jnp.asarray(normal(1, 1, 4)))
+    assert_layer_matches(layer, lambda m, z: jnp.sin(m(z)))

@@ -1,4 +1,4 @@
-"""Rules for users' own primitives and functions, and a check of them."""
+"""Rules for users' own primitives and functions."""
 
 import contextvars
 import functools
@@ -10,6 +10,8 @@ import jax
 from jax.extend.core import Primitive
 
 from flaxlap._src import errors
+from flaxlap._src.custom.copies import Copy
+from flaxlap._src.custom.marked_call import marked_call
 from flaxlap._src.interpret import registry
 from flaxlap._src.interpret.registry import Call
 from flaxlap._src.rules import marker, staging
@@ -107,32 +109,16 @@ class custom_laplacian:
         return rule
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        rule, name = self._rule, getattr(self._fn, "__name__", "function")
-        arrays, rebuild = marker.split_arrays((args, kwargs))
-        if rule is None or not arrays or self in _running.get():
+        rule = self._rule
+        if rule is None or self in _running.get():
             return self._fn(*args, **kwargs)
-        changed = []
 
-        def plain(*xs: Any) -> Any:
-            given = rebuild(xs)
-            before = marker.fingerprint(given)
-            out = self._fn(*given[0], **given[1])
-            changed.append(before != marker.fingerprint(given))
-            return out
-
-        jaxpr, shapes = jax.make_jaxpr(plain, return_shape=True)(*arrays)
-        if any(changed):  # a write into an argument would go to a copy
-            return self._fn(*args, **kwargs)
-        tree = jax.tree.structure(shapes)
-
-        def flat_rule(varying: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
-            own_args, own_kwargs = _as_rule_takes_them(
-                rule, self._fn, *rebuild(marker.with_jets(varying, xs))
-            )
+        def by_rule(copy: Copy) -> Any:
+            own_args, own_kwargs = _as_rule_takes_them(rule, self._fn, *copy.tree)
             token = _running.set((*_running.get(), self))
             try:
-                return marker.flat_results(rule(*own_args, **own_kwargs), tree, name)
+                return rule(*own_args, **own_kwargs)
             finally:
                 _running.reset(token)
 
-        return jax.tree.unflatten(tree, marker.bind(jaxpr, arrays, marker.Mark(name, "", flat_rule)))
+        return marked_call(self._fn, args, kwargs, by_rule, getattr(self._fn, "__name__", "function"))

@@ -1,5 +1,1 @@
-"""The NNX interceptor. Importing this package registers the rules of Flax's own layers."""
-
-from flaxlap._src.nnx import attention, linear, normalization
-
-__all__ = ["attention", "linear", "normalization"]
+"""Flax NNX: the interceptor and the layer rules. Only `layers` and `stock_rules` import NNX as they load."""

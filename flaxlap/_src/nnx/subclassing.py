@@ -3,12 +3,11 @@
 Patching a class in place would change every instance, and poison the caches of `jax.jit`.
 """
 
+import copyreg
 import functools
 import threading
 from collections.abc import Callable
 from typing import Any
-
-from flax import nnx
 
 # (layer, its path, args, kwargs) -> result. `original_class(layer).__call__` is the call being replaced.
 Handler = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]
@@ -34,8 +33,23 @@ def original_class(layer: Any) -> type:
     return vars(type(layer)).get("_flaxlap_original", type(layer))
 
 
+def unintercepted(layer: Any) -> Any:
+    """The same layer under its own class: a write to either is a write to both."""
+    twin: object = object.__new__(original_class(layer))
+    object.__setattr__(twin, "__dict__", vars(layer))
+    return twin
+
+
 def _blank(base: type, handler: Handler) -> Any:
     return object.__new__(_subclass(base, handler))
+
+
+@functools.cache
+def _metaclass(base: type) -> type:
+    """Lets a subclass be pickled, as part of a graph definition, though no module holds it by name."""
+    metaclass: type = type(base.__name__, (base,), {})
+    copyreg.pickle(metaclass, lambda cls: (_subclass, (cls.__base__, vars(cls)["_flaxlap_handler"])))
+    return metaclass
 
 
 @functools.cache
@@ -48,9 +62,11 @@ def _make_subclass(base: type, handler: Handler) -> type:
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (base, handler), self.__getstate__()
 
-    members = {"__call__": call, "__reduce_ex__": reduce, "_flaxlap_original": base}
+    members: dict[str, object] = {"__call__": call, "__reduce_ex__": reduce}
+    members |= {"_flaxlap_original": base, "_flaxlap_handler": handler}
     members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base)(base.__name__, (base,), members, pytree=getattr(base, "_pytree__is_pytree", True))
+    is_pytree = getattr(base, "_pytree__is_pytree", True)
+    return _metaclass(type(base))(base.__name__, (base,), members, pytree=is_pytree)
 
 
 def _subclass(base: type, handler: Handler) -> type:
@@ -60,6 +76,8 @@ def _subclass(base: type, handler: Handler) -> type:
 
 def install(root: Any, handler: Handler, selects: Callable[[type], bool]) -> None:
     """Sends the calls of the selected modules under `root` to `handler`. Changes them in place."""
+    from flax import nnx
+
     for path, node in nnx.iter_graph(root, graph=True):
         if isinstance(node, nnx.Module) and selects(original_class(node)):
             object.__setattr__(node, "__class__", _subclass(original_class(node), handler))

@@ -1,5 +1,6 @@
 """Checks the transform's arguments, and prepares the user's call."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors
+from flaxlap._src.custom import copies
 from flaxlap._src.nnx import interceptor
 
 KERNEL_CHOICES = ("auto", "xla", "native")
@@ -34,7 +35,7 @@ def check_options(fn: Any, argnums: Any, kernels: Any) -> None:
 
 
 def _holds_module(tree: Any) -> bool:
-    return any(isinstance(x, nnx.Module) for x in jax.tree.leaves(tree, interceptor.is_graph_node))
+    return any(map(copies.is_module, copies.leaves(tree)))
 
 
 def _dtype(leaf: Any) -> Any:
@@ -90,23 +91,33 @@ def positions(argnums: Any, args: Sequence[Any]) -> list[int]:
 
 def call_on_copies(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls `fn` with intercepted copies of the NNX objects that it is, belongs to, or is given."""
-    owner = fn.__self__ if inspect.ismethod(fn) and isinstance(fn.__self__, nnx.Module) else None
-    callee = fn if isinstance(fn, nnx.Module) else owner
-    everything = [callee, *args, *kwargs.values()]
+    owner = fn.__self__ if inspect.ismethod(fn) and copies.is_module(fn.__self__) else None
+    everything = [fn if owner is None else owner, *args, *kwargs.values()]
     # Only what holds an NNX object is rebuilt; all else reaches `fn` as it was passed.
-    holders = {
-        i: x
-        for i, x in enumerate(everything)
-        if any(map(interceptor.is_graph_node, jax.tree.leaves(x, interceptor.is_graph_node)))
-    }
-    nodes, rest, attach = interceptor.detach_nodes(holders)
-    copies = nnx.clone(versions.with_plain_variables(nodes), graph=True)
-    for copy in copies:
-        interceptor.intercept_in_place(copy)
-    rebuilt = attach(rest, copies)
-    callee, *given = [rebuilt.get(i, x) for i, x in enumerate(everything)]
-    if inspect.ismethod(fn) and owner is not None:
-        fn = callee if fn.__func__ is getattr(type(owner), "__call__", None) else fn.__func__.__get__(callee)  # noqa: B004
-    elif callee is not None:
-        fn = callee
-    return fn(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+    holders = {i: x for i, x in enumerate(everything) if any(map(copies.is_nnx_object, copies.leaves(x)))}
+
+    def call(copy: copies.Copy) -> Any:
+        for root in filter(copies.is_nnx_object, copies.leaves(copy.tree)):
+            interceptor.intercept_in_place(root)
+        callee, *given = [copy.tree.get(i, x) for i, x in enumerate(everything)]
+        if inspect.ismethod(fn) and owner is not None and fn != getattr(owner, "__call__", None):  # noqa: B004
+            callee = fn.__func__.__get__(callee)
+        return callee(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+
+    def in_jax(arrays: Sequence[np.ndarray]) -> copies.Copy:
+        chosen = {*map(id, arrays)}
+        return copies.Copy(holders, lambda x: jnp.array(x) if id(x) in chosen else x)
+
+    # State stays in NumPy, for code that reads it while tracing, unless the call writes it. NumPy cannot take
+    # a tracer, and a trace keeps no snapshot: a write would also change what was read before it.
+    copy = copies.Copy(holders)
+    try:
+        out = call(copy)
+    except jax.errors.TracerArrayConversionError:
+        if not (held := [x for x in copy.originals if isinstance(x, np.ndarray)]):
+            raise
+        return call(in_jax(held))
+    if written := copy.overwritten():
+        with contextlib.suppress(TypeError):  # the write is one that only NumPy can do
+            return call(in_jax(written))
+    return out
