@@ -4,7 +4,7 @@ import importlib
 import types
 
 from flaxlap import _pickles, jets, nn, operators  # noqa: F401
-from flaxlap._src.chunking.mapping import chunked_vmap
+from flaxlap._src.chunking.mapping import chunked_mean, chunked_vmap
 from flaxlap._src.custom.custom_rules import custom_laplacian, register_primitive_rule
 from flaxlap._src.errors import EfficiencyWarning, Error
 from flaxlap._src.nnx.interceptor import intercept
@@ -20,6 +20,7 @@ __all__ = [
     "Jet",
     "LowRank",
     "check_rule",
+    "chunked_mean",
     "chunked_vmap",
     "custom_laplacian",
     "explain",

@@ -1,3 +1,7 @@
+import functools
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,7 +80,108 @@ def test_default_chunk_follows_the_size_of_a_sample():
     assert loops(512) and not loops(4)
 
 
-def test_sparse_weights_for_each_sample():
-    weights = sparse.BCOO.fromdense(np.arange(1.0, 6)[:, None, None] * np.eye(3), n_batch=1)
-    one = lambda w, x: flaxlap.forward_laplacian(lambda y: y @ y, weights=w)(x).laplacian
-    assert flaxlap.chunked_vmap(one, chunk_size=2)(weights, np.ones((5, 3))).tolist() == [6, 12, 18, 24, 30]
+def trace_of(weights):
+    return flaxlap.forward_laplacian(lambda y: y @ jnp.roll(y, 1) + y @ y, weights=weights)(
+        jnp.ones(3)
+    ).laplacian
+
+
+DENSE = normal(0, 5, 3, 3)
+PATTERN = jnp.array([[[0, -1], [1, 1], [3, 0]]])
+BATCHED = {
+    "bcoo": lambda: (sparse.BCOO.fromdense(DENSE, n_batch=1), 0),
+    "bcsr": lambda: (sparse.BCSR.fromdense(DENSE, n_batch=1), 0),
+    "one_pattern": lambda: (sparse.BCOO((jnp.asarray(DENSE[:, 0]), PATTERN), shape=(5, 3, 3)), 0),
+    "second_axis": lambda: (sparse.BCOO.fromdense(DENSE.swapaxes(0, 1), n_batch=2), 1),
+}
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_sparse_weights_for_each_sample(name):
+    weights, axis = BATCHED[name]()
+    expected = np.einsum("nab,ab", np.moveaxis(weights.todense(), axis, 0), 1 + np.eye(3))
+    assert_close(flaxlap.chunked_vmap(trace_of, axis, chunk_size=2)(weights), expected)
+    if name in ("bcoo", "bcsr"):  # all that `jax.vmap` takes
+        assert_close(jax.jit(jax.vmap(trace_of))(weights), expected)
+
+
+def test_sparse_results_and_axes_that_cannot_be_mapped():
+    matrices = flaxlap.chunked_vmap(lambda x: sparse.BCOO.fromdense(x, nse=9), chunk_size=2)(DENSE)
+    assert_close(matrices.todense(), DENSE)
+    with pytest.raises(flaxlap.Error, match="0 batch axes"):
+        flaxlap.chunked_vmap(trace_of)(sparse.BCOO.fromdense(DENSE))
+
+
+MAPPINGS = {"vmap": flaxlap.chunked_vmap, "mean": flaxlap.chunked_mean}
+
+
+@pytest.mark.parametrize("chunk", [3, None])
+@pytest.mark.parametrize("mapping", MAPPINGS)
+def test_export_with_a_symbolic_batch(mapping, chunk):
+    one = lambda w, x: flaxlap.forward_laplacian(lambda x: jnp.log(x @ w @ x), kernels="xla")(x).laplacian
+    mapped = MAPPINGS[mapping](one, (None, 0), chunk_size=chunk)
+    fn = jax.value_and_grad(lambda w, x: mapped(w, x).mean())
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), jnp.float64)
+    exported = jax.export.export(jax.jit(fn))(w := np.diag([1.0, 2.0]), batch)
+    expected = jax.jit(jax.value_and_grad(lambda w, x: jax.vmap(one, (None, 0))(w, x).mean()))
+    for x in (normal(0, 1, 2), normal(0, 7, 2)):
+        assert_close(exported.call(w, x), expected(w, x))
+
+
+@pytest.mark.parametrize(("shape", "options"), [("n, 2", {"memory_limit": 10**6}), ("4, d", {})])
+def test_export_says_what_it_cannot_size(shape, options):
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.float64)
+    with pytest.raises(flaxlap.Error, match=r"symbolic size.*Give `chunk_size`"):
+        jax.export.export(jax.jit(flaxlap.chunked_vmap(jnp.sin, **options)))(batch)
+
+
+@pytest.fixture
+def compilations():
+    events = []
+    listen = lambda event, *_, **__: events.extend([event] * ("backend_compile" in event))
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("options", [{"chunk_size": 2}, {"memory_limit": 10**6}], ids=["size", "limit"])
+@pytest.mark.parametrize("mapping", MAPPINGS)
+def test_warm_eager_calls_compile_nothing(mapping, options, compilations):
+    def results(seed):
+        w, x, t = jnp.asarray(normal(seed, 3)), normal(seed + 1, 5, 3), seed + 0.5
+        one = lambda w, x: flaxlap.forward_laplacian(lambda x: jnp.sin(t * x @ w))(x).laplacian
+        loss = lambda w: MAPPINGS[mapping](functools.partial(one, w), **options)(x).mean()
+        value, gradient = loss(w), jax.grad(loss)(w)
+        w = np.asarray(w)
+        sines, cosines = np.sin(t * x @ w), np.cos(t * x @ w)
+        assert_close(value, -(t**2) * (w @ w) * sines.mean())
+        assert_close(gradient, -(t**2) * (2 * w * sines.mean() + t * (w @ w) * cosines @ x / 5))
+
+    results(0)
+    assert compilations
+    compilations.clear()
+    results(1)
+    assert not compilations
+
+
+def test_eager_calls_tell_apart_programs_that_look_alike():
+    x, mapped = jnp.arange(4.0), functools.partial(flaxlap.chunked_vmap, chunk_size=2)
+    for scale in (1.0, 2.0):
+        for table in (np.full(1000, scale), jnp.full(1000, scale)):
+            assert mapped(jax.jit(lambda x, table=table: (x * table)[7]))(x)[1] == scale
+        on_host = lambda x, scale=scale: jax.pure_callback(
+            lambda x: x * scale, x, x, vmap_method="expand_dims"
+        )
+        assert mapped(on_host)(x)[1] == scale
+    assert [mapped(lambda *xs, i=i: xs[i])(x, -x)[1] for i in range(2)] == [1, -1]
+    slopes = [jax.grad(lambda x, f=f: mapped(f)(x).sum())(x)[1] for f in (lambda x: x, jax.lax.stop_gradient)]
+    assert slopes == [1, 0]
+
+
+def test_eager_calls_keep_none_of_the_callers_arrays():
+    w, x = jnp.ones((3, 3)) + 1, jnp.ones((5, 3)) + 1
+    alive = [weakref.ref(w), weakref.ref(x)]
+    flaxlap.chunked_vmap(lambda w, x: jnp.arctan(x @ w), (None, 0), chunk_size=2)(w, x).block_until_ready()
+    del w, x
+    gc.collect()
+    assert [reference() for reference in alive] == [None, None]

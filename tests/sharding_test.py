@@ -117,3 +117,23 @@ def test_chunk_size_is_per_device(shape, spec):
     text = jax.jit(flaxlap.chunked_vmap(jnp.sin, chunk_size=2)).lower(x).compile().as_text()
     (sizes,) = re.findall(r"f64\[([\d,]+)\]\S* sine", text)
     assert math.prod(map(int, sizes.split(","))) == 2 * 7
+
+
+@pytest.mark.parametrize("style", ["automatic", "two_axes", "explicit", "shard_map"])
+def test_mean_keeps_the_batch_sharded(style):
+    def residual(w, x):
+        return flaxlap.forward_laplacian(lambda x: jnp.sin(jnp.tanh(x @ w[:2]) @ w).sum())(x).laplacian ** 2
+
+    w, loss = normal(1, 8, 8) / 3, flaxlap.chunked_mean(residual, (None, 0), chunk_size=3)
+    expected = jax.jit(jax.value_and_grad(lambda w, x: jax.vmap(residual, (None, 0))(w, x).mean(), (0, 1)))
+    mesh = mesh_of(
+        AxisType.Explicit if style == "explicit" else AxisType.Auto, (2, 2) if style == "two_axes" else (4,)
+    )
+    averaged = lambda w, x: lax.pmean(loss(w, x), "walkers")
+    local = jax.shard_map(averaged, mesh=mesh, in_specs=(P(), P("walkers")), out_specs=P())
+    walkers = jax.device_put(WALKERS, NamedSharding(mesh, P("walkers")))
+    with jax.set_mesh(mesh) if style == "explicit" else contextlib.nullcontext():
+        fn = jax.value_and_grad(local if style == "shard_map" else loss, (0, 1))
+        program = jax.jit(fn).lower(w, walkers).compile()
+    assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
+    assert_close(program(w, walkers), expected(w, WALKERS))

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from flaxlap._src import errors
+from flaxlap._src.chunking.eager import Flat, shared_jit
+from flaxlap._src.chunking.late_derivative import is_inexact, restricted
 from flaxlap._src.chunking.sample_program import SampleProgram
-from flaxlap._src.interpret.interpreter import is_differentiable
 
 # A step's result should stay in cache, yet be large enough for XLA to share among threads. Weights are read
 # again for each chunk, so it should also be several times their size.
@@ -24,15 +24,17 @@ _HEADROOM = 0.9
 _SCHEDULE_MARGIN = 2
 
 
-def default(program: SampleProgram) -> int:
+def default(program: SampleProgram, for_gradient: bool) -> int:
+    sizes = program.estimates
     device = jax.config.jax_default_device or jax.local_devices()[0]
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     if device.platform == "cpu":
-        step = min(_CPU_STEP_PER_WEIGHT * program.largest_shared, _CPU_LARGEST_STEP)
-        return max(1, max(step, _CPU_STEP) // program.largest_step)
+        step = min(_CPU_STEP_PER_WEIGHT * sizes.largest_shared, _CPU_LARGEST_STEP)
+        return max(1, max(step, _CPU_STEP) // sizes.largest_step)
     memory = (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
     # Rounded down to a power of two, since like devices may reserve slightly different amounts.
-    return max(1, int(_GPU_MEMORY_SHARE * (1 << (memory.bit_length() - 1))) // program.peak)
+    budget = int(_GPU_MEMORY_SHARE * (1 << (memory.bit_length() - 1)))
+    return max(1, budget // (sizes.total if for_gradient else sizes.peak))
 
 
 def evened(most: int, samples: int) -> int:
@@ -42,15 +44,12 @@ def evened(most: int, samples: int) -> int:
     return min(chunks, key=lambda chunk: max(-samples % chunk, _IDLE_SHARE * samples))
 
 
-def _with_gradient(fn: Callable[..., list[Any]], moving: Sequence[bool], reverse: bool) -> Callable[..., Any]:
-    def differentiated(*xs: Any) -> Any:
-        def of_moving(*own: Any) -> list[Any]:
-            rest = iter(own)
-            return [
-                y for y in fn(*(next(rest) if m else x for m, x in zip(moving, xs))) if is_differentiable(y)
-            ]
+def _with_gradient(fn: Flat, moving: Sequence[bool], reverse: bool) -> Callable[..., object]:
+    positions = [i for i, moves in enumerate(moving) if moves]
 
-        own = [x for m, x in zip(moving, xs) if m]
+    def differentiated(*xs: jax.Array) -> object:
+        whole, own = restricted(fn, xs, positions), [xs[i] for i in positions]
+        of_moving = lambda *own: [*filter(is_inexact, whole(*own))]
         if not reverse:
             return jax.jvp(of_moving, own, own)
         results, pull = jax.vjp(of_moving, *own)
@@ -59,31 +58,33 @@ def _with_gradient(fn: Callable[..., list[Any]], moving: Sequence[bool], reverse
     return differentiated
 
 
-def _measure(fn: Callable[..., list[Any]], args: Sequence[Any], moving: Sequence[bool]) -> int | None:
+def _measure(
+    fn: Flat, args: Sequence[jax.Array | jax.ShapeDtypeStruct], moving: Sequence[bool]
+) -> int | None:
     """The compiled program's temporary bytes; None where it cannot be compiled alone."""
     if jax.sharding.get_abstract_mesh().manual_axes:
         return None
     shapes = [jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype) for x in args]
     try:
-        traced = jax.jit(_with_gradient(fn, moving, True) if any(moving) else fn).trace(*shapes)
+        jitted = shared_jit(_with_gradient(fn, moving, True) if any(moving) else fn, shapes)
     except NameError:  # it names an axis of an enclosing vmap
         return None
     except ValueError:  # a while loop has no reverse mode, so the caller is using forward mode
-        traced = jax.jit(_with_gradient(fn, moving, False)).trace(*shapes)
-    analysis = traced.lower().compile().memory_analysis()
+        jitted = shared_jit(_with_gradient(fn, moving, False), shapes)
+    analysis = jitted.lower(*shapes).compile().memory_analysis()
     return None if analysis is None else analysis.temp_size_in_bytes
 
 
 def fit(
-    run: Callable[..., list[Any]],
-    args: Sequence[Any],
+    run: Flat,
+    args: Sequence[jax.Array | jax.ShapeDtypeStruct],
     moving: Sequence[bool],
     program: SampleProgram,
     most: int,
     limit: int,
 ) -> int:
     """A chunk of at most `most` with which run(chunk, *args), differentiated by `moving`, fits `limit`."""
-    estimate = program.total if any(moving) else program.peak
+    estimate = program.estimates.total if any(moving) else program.estimates.peak
     chunk = max(1, min(most, limit // estimate))
     while True:
         needed = _measure(functools.partial(run, chunk), args, moving)

@@ -1,13 +1,15 @@
 """A function of one sample, traced once and split into what the batch shares and what it does not."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from flaxlap._src import versions
+from flaxlap._src import errors, versions
 
 # Cheaper to fuse into each use than to store.
 _EXPANDING = ("broadcast_in_dim", "iota")
@@ -22,12 +24,16 @@ def size_in_bytes(var: Any) -> int:
     )
 
 
-def _evaluate(equations: Sequence[versions.Equation], env: dict[Any, Any]) -> dict[Any, Any]:
+# An environment is keyed by the ids of variables and literals, since a literal cannot be hashed.
+def _read(env: dict[int, jax.Array], atom: Any) -> jax.Array:
+    return env.get(id(atom), atom.val) if isinstance(atom, Literal) else env[id(atom)]
+
+
+def _evaluate(equations: Sequence[versions.Equation], env: dict[int, jax.Array]) -> dict[int, jax.Array]:
     for eqn in equations:
         with versions.equation_context(eqn):
-            args = [atom.val if isinstance(atom, Literal) else env[atom] for atom in eqn.invars]
-            out = versions.bind(eqn.primitive, args, eqn.params)
-        env.update(zip(eqn.outvars, out if eqn.primitive.multiple_results else [out]))
+            out = versions.bind(eqn.primitive, [_read(env, atom) for atom in eqn.invars], eqn.params)
+        env.update(zip(map(id, eqn.outvars), out if eqn.primitive.multiple_results else [out]))
     return env
 
 
@@ -48,34 +54,76 @@ def _footprints(equations: Sequence[versions.Equation], outputs: Sequence[Any]) 
         alive = {var: size for var, size in alive.items() if last_use.get(var, -1) > position}
 
 
+class Estimates(NamedTuple):
+    """In bytes. All but the first are for one sample."""
+
+    largest_shared: int
+    largest_step: int
+    peak: int
+    total: int
+
+
 class SampleProgram:
-    def __init__(self, fn: Callable[..., Any], sample: Sequence[Any]) -> None:
+    """It holds no array of the caller's, and no tracer."""
+
+    @staticmethod
+    def trace(fn: Callable[..., Any], sample: Sequence[Any]) -> tuple["SampleProgram", list[jax.Array]]:
+        """The program, and the arrays that all samples share."""
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*sample)
-        jaxpr, self.shared = versions.hoist_constants(jaxpr)
-        self.results = jax.tree.structure(shapes)
-        self._jaxpr = versions.prune(jaxpr).jaxpr
-        own = set(self._jaxpr.invars[len(self.shared) :])
-        self._once, self._each, per_sample = [], [], []
-        for eqn in self._jaxpr.eqns:
+        jaxpr, shared = versions.hoist_constants(jaxpr)
+        jaxpr = versions.prune(jaxpr)
+        # As arguments, numbers such as a time can change from one eager call to the next and compile nothing.
+        atoms = [atom for eqn in jaxpr.jaxpr.eqns for atom in eqn.invars if versions.is_eager()]
+        numbers = [
+            x for x in atoms if isinstance(x, Literal) and jnp.issubdtype(jnp.result_type(x.val), jnp.inexact)
+        ]
+        program = SampleProgram(
+            jaxpr, jax.tree.structure(shapes), [*jaxpr.jaxpr.invars[: len(shared)], *numbers], len(sample)
+        )
+        return program, [*shared, *(x.val for x in numbers)]
+
+    def __init__(self, jaxpr: versions.Jaxpr, results: Any, shared: Sequence[Any], count: int) -> None:
+        self.results, self.result_types, self.shared_count = results, jaxpr.out_avals, len(shared)
+        self._shared, self._sample, self._outputs = shared, jaxpr.jaxpr.invars[-count:], jaxpr.jaxpr.outvars
+        self.has_effects = bool(jaxpr.effects)
+        # Whether it can be run again, later: it has no effect but printing, and names no mapped axis.
+        self.is_pure = all(type(effect).__name__ == "DebugEffect" for effect in jaxpr.effects) and not any(
+            versions.is_mutable(x.aval) for x in shared
+        )
+        own = set(self._sample)
+        self._once, self._each, self._per_sample = [], [], []
+        for eqn in jaxpr.jaxpr.eqns:
             if eqn.effects or not own.isdisjoint(versions.variables(eqn.invars)):
                 own.update(eqn.outvars)
-                per_sample.append(eqn)
+                self._per_sample.append(eqn)
                 self._each.append(eqn)
             else:
                 self._once.append(eqn)
                 self._each += [eqn] * (eqn.primitive.name in _EXPANDING)
-        made, alive = zip((1, 1), *_footprints(per_sample, self._jaxpr.outvars))
-        self.largest_shared = max(map(size_in_bytes, self._jaxpr.invars[: len(self.shared)]), default=0)
-        # Estimates for one sample, in bytes.
-        self.largest_step, self.peak, self.total = max(made), max(alive), sum(made)
+        made = {id(var) for eqn in self._each for var in eqn.outvars}
+        known = [*shared, *(var for eqn in self._once for var in eqn.outvars if id(var) not in made)]
+        read = {id(atom) for eqn in self._each for atom in eqn.invars} | {*map(id, self._outputs)}
+        self._prepared = [atom for atom in known if id(atom) in read]
 
-    def with_shared(self, shared: Sequence[Any]) -> Callable[..., list[Any]]:
-        """Computes now what all samples share, and returns the rest as a function of one sample."""
-        inputs = self._jaxpr.invars
-        known = _evaluate(self._once, dict(zip(inputs, shared)))
+    @functools.cached_property
+    def estimates(self) -> Estimates:
+        steps = [(1, 1), *_footprints(self._per_sample, self._outputs)]
+        shared = [0, *map(size_in_bytes, self._shared)]
+        if any(map(jax.export.is_symbolic_dim, [*shared, *(alive for _, alive in steps)])):
+            raise errors.UnsupportedError(
+                f"One sample has a symbolic size at {errors.source_line()}, so its memory is unknown. Give "
+                "`chunk_size`, and no `memory_limit`."
+            )
+        made, alive = zip(*steps)
+        return Estimates(max(shared), max(made), max(alive), sum(made))
 
-        def one(*sample: Any) -> list[Any]:
-            env = _evaluate(self._each, known | dict(zip(inputs[len(shared) :], sample)))
-            return [atom.val if isinstance(atom, Literal) else env[atom] for atom in self._jaxpr.outvars]
+    def prepare(self, shared: Sequence[jax.Array]) -> list[jax.Array]:
+        """Computes what depends on no sample."""
+        env = _evaluate(self._once, dict(zip(map(id, self._shared), shared)))
+        return [env[id(atom)] for atom in self._prepared]
 
-        return one
+    def of_sample(self, prepared: Sequence[jax.Array], *sample: jax.Array) -> list[jax.Array]:
+        env = _evaluate(
+            self._each, dict(zip(map(id, [*self._prepared, *self._sample]), [*prepared, *sample]))
+        )
+        return [_read(env, atom) for atom in self._outputs]

@@ -20,7 +20,11 @@ class Spread:
         explicit = math.prod(mesh.shape[name] for name in jax.tree.leaves(tuple(sharding.spec)[:1]))
         # Where the compiler chooses the layout, any of the automatic axes may hold the batch.
         automatic = {name: mesh.shape[name] for name in mesh.auto_axes if mesh.shape[name] > 1}
-        runs = math.gcd(explicit * math.prod(automatic.values()), max(1, len(x)))
+        runs = explicit * math.prod(automatic.values())
+        if jax.export.is_symbolic_dim(x.shape[0]):
+            runs = runs if x.shape[0] % runs == 0 else 1
+        else:
+            runs = math.gcd(runs, max(1, len(x)))
         if len(automatic) == 1 and runs in automatic.values() and explicit == 1:
             return Spread(runs, runs, NamedSharding(mesh, PartitionSpec(*automatic)))
         return Spread(runs, math.gcd(runs, explicit if explicit > 1 else min(automatic.values(), default=1)))
