@@ -1,0 +1,1 @@
+"""Stand-ins for other libraries, so that existing programs switch to flaxlap with one line."""
