@@ -34,6 +34,25 @@ def test_plane_waves_in_a_gaussian(masses):
     assert_close(jax.jit(kinetic)(k, r), np.sum((1 - (1j * k - r) ** 2) / (2 * m)))
 
 
+@pytest.mark.parametrize("phase", [0, 1j])
+def test_a_sign_and_a_log_of_flat_positions(phase):
+    k, r, masses = normal(0, 2, 3), normal(1, 9), np.array([1.0, 2.0, 5.0])
+    orbitals = lambda r: jnp.exp(np.array([[1], [1 + phase]]) * k @ r.reshape(3, 3).T).T
+    matrix = lambda r: jnp.pad(orbitals(r), [(0, 0), (0, 1)], constant_values=1)
+    with jax.numpy_dtype_promotion("standard"):
+        hessian = jax.jit(jax.jacfwd(jax.jacfwd(lambda r: jnp.linalg.det(matrix(r)))))(r)
+        expected = -np.sum(np.diag(hessian) / masses.repeat(3)) / (2 * np.linalg.det(matrix(r)))
+        kinetic = kinetic_energy(lambda r: jnp.linalg.slogdet(matrix(r)), masses=masses)
+        assert_close(jax.jit(kinetic)(r), expected)
+
+
+def test_an_angle_does_not_pass_for_a_sign():
+    kinetic = kinetic_energy(lambda r: (r.sum(), r @ r))
+    with pytest.raises(flaxlap.Error, match="phase angle"):
+        kinetic(np.ones(3))
+    assert np.isnan(jax.jit(kinetic)(np.ones(3)))
+
+
 def test_masses_of_a_pytree_can_be_differentiated():
     x = {"electrons": normal(0, 2, 3), "nucleus": normal(1, 3)}
 
@@ -249,7 +268,7 @@ def test_bad_input_is_refused(operator, options, message):
 
 
 @pytest.mark.parametrize("operator", OPERATORS[:2])
-@pytest.mark.parametrize("log_psi", [jnp.sin, lambda x: (1.0, x.sum())])
+@pytest.mark.parametrize("log_psi", [jnp.sin, lambda x: (1.0, x), lambda x: (x, x.sum())])
 def test_log_psi_must_be_a_scalar(operator, log_psi):
     with pytest.raises(flaxlap.Error, match="scalar"):
         jax.eval_shape(operator(log_psi), np.ones((2, 2)))

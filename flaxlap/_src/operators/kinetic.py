@@ -1,7 +1,7 @@
 """The local kinetic energy."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,15 +10,18 @@ import numpy as np
 
 from flaxlap._src import errors
 from flaxlap._src.operators import inputs
-from flaxlap._src.transform.laplacian import forward_laplacian
+from flaxlap._src.transform.laplacian import Jet, forward_laplacian
 
 
 def _inverse_masses(masses: Any, x: jax.Array) -> jax.Array:
     """1 / m, with the rank of x. Masses line up with its leading axes, which count the particles."""
+    if masses.ndim == x.ndim == 1 and 1 < masses.size < x.size and x.size % masses.size == 0:
+        masses = masses.repeat(x.size // masses.size)  # flat positions, one particle after another
     if masses.ndim > x.ndim or any(n not in (1, m) for n, m in zip(masses.shape, x.shape)):
         raise errors.ArgumentValueError(
             f"`masses` has shape {masses.shape} at {errors.source_line()}, and the positions have shape "
-            f"{x.shape}. Give positions of shape (particles, dimensions) and masses of shape (particles,)."
+            f"{x.shape}. Give masses of shape (particles,), and positions of shape (particles, dimensions) "
+            "or (particles * dimensions,)."
         )
     if isinstance(masses, np.ndarray) and not (masses > 0).all():
         raise errors.ArgumentValueError(
@@ -27,6 +30,36 @@ def _inverse_masses(masses: Any, x: jax.Array) -> jax.Array:
         )
     inverse = 1 / jnp.asarray(masses, jnp.promote_types(x.dtype, jnp.float32))
     return inverse.reshape(masses.shape + (1,) * (x.ndim - masses.ndim)).astype(x.dtype)
+
+
+def _check_sign(sign: jax.Array, energy: jax.Array) -> jax.Array:
+    """Keeps an angle, or a pair in the other order, from passing for a real sign."""
+    wrong = (sign != 1) & (sign != -1) & (sign != 0) & ~jnp.isnan(sign)
+    if not isinstance(wrong, jax.core.Tracer) and wrong:
+        raise errors.ArgumentValueError(
+            f"`log_psi` returned the sign {sign} at {errors.source_line()}. Return `(sign, log)` in that "
+            "order, or `log + 1j * angle` for a phase angle."
+        )
+    return jnp.where(wrong, np.nan, energy)
+
+
+def _local_energy(jet: Jet, inverses: Sequence[jax.Array]) -> jax.Array:
+    """From the jet of log psi, or of (sign, log)."""
+
+    def inner(a: Jet, b: Jet) -> jax.Array:
+        gradients = zip(inverses, jax.tree.leaves(a.jacobian), jax.tree.leaves(b.jacobian))
+        return jnp.asarray(sum(jnp.sum(w * g * h) for w, g, h in gradients))
+
+    is_pair = isinstance(jet.value, (tuple, list)) and len(jet.value) == 2
+    if not (is_pair and getattr(jet.value[0], "shape", None) == ()):
+        inputs.check_scalar(jet.value)
+        return -(jet.laplacian + inner(jet, jet)) / 2
+    sign, log = (Jet(*parts) for parts in zip(*jet))
+    inputs.check_scalar(log.value)
+    energy = _local_energy(log, inverses)
+    if not jnp.iscomplexobj(sign.value):
+        return _check_sign(sign.value, energy)
+    return energy - (sign.laplacian / 2 + inner(sign, log)) / sign.value
 
 
 def kinetic_energy(
@@ -43,10 +76,11 @@ def kinetic_energy(
 
     Args:
         log_psi: An `nnx.Module` or a function of one configuration that returns a scalar: log |psi| for a
-            real psi, or the complex log psi.
+            real psi, or the complex log psi. It may also return `(sign, log)`, as `jnp.linalg.slogdet`
+            does, with a sign that is 1, -1 or complex.
         argnums: The position of the argument that holds the particles' positions.
-        masses: A scalar, or shape `(N,)` for positions of shape `(N, d)`, or a pytree of these like the
-            positions. By default all are 1.
+        masses: A scalar, or shape `(N,)` for positions of shape `(N, d)` or `(N * d,)`, or a pytree of
+            these like the positions. By default all are 1.
         has_aux: Whether `log_psi` returns `(value, aux)`. The result is then `(energy, aux)`.
         kernels: As for `flaxlap.forward_laplacian`.
 
@@ -69,10 +103,8 @@ def kinetic_energy(
         weights = None if masses is None else structure.unflatten(inverses)
         transform = forward_laplacian(log_psi, argnums, weights=weights, has_aux=has_aux, kernels=kernels)
         out = transform(*args, **kwargs)
-        jet = out[0] if has_aux else out
-        inputs.check_scalar(jet.value)
-        square = sum(jnp.sum(w * g * g) for w, g in zip(inverses, jax.tree.leaves(jet.jacobian)))
-        energy = -(jet.laplacian + square) / 2
+        with jax.numpy_dtype_promotion("standard"):  # real masses and moduli meet complex phases
+            energy = _local_energy(out[0] if has_aux else out, inverses)
         return (energy, out[1]) if has_aux else energy
 
     return functools.update_wrapper(energy_of, log_psi, updated=())
