@@ -197,3 +197,11 @@ def test_tags_pass_through_forward_laplacian():
     np.testing.assert_allclose(flat(tagged(X)), flat(flaxlap.forward_laplacian(model)(X, False)), rtol=1e-12)
     np.testing.assert_allclose(jax.vmap(tagged)(X[None]).laplacian, tagged(X).laplacian, rtol=1e-12)
     assert str(jax.make_jaxpr(tagged)(X)).count("layer_tag") == 4  # on the values alone
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+@pytest.mark.parametrize("devices", [0, 1, 2])
+def test_get_first_uses_nothing_deprecated(devices):
+    rows = jnp.arange(3.0 * max(devices, 1)).reshape(-1, 3)
+    placed = jax.pmap(lambda row: row)(rows) if devices else rows
+    np.testing.assert_array_equal(kfac_jax.utils.get_first(placed), rows[0], strict=True)
