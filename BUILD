@@ -24,6 +24,7 @@ filegroup(
         "setup.py",
         "//flaxlap:sources",
         "//third_party/kfac_jax:sources",
+        "//third_party/xla:sources",
         "//tools:flags.bzl",
     ],
 )

@@ -37,6 +37,11 @@ python_environment(
 )
 
 python_environment(
+    name = "jax_next",
+    lock = "//third_party/pypi:jax_next.lock",
+)
+
+python_environment(
     name = "runtime",
     lock = "//third_party/pypi:runtime.lock",
 )

@@ -14,6 +14,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+import zipfile
 
 import setuptools
 from setuptools.command.build_py import build_py
@@ -23,14 +25,38 @@ CPU_LIBRARY = KERNELS / "libflaxlap_cpu.so"
 KFAC_JAX = pathlib.Path("flaxlap/kfac/_kfac_jax")
 
 
-def site_directory(distribution: str) -> pathlib.Path:
-    return pathlib.Path(str(importlib.metadata.distribution(distribution).locate_file("")))
+def unpacked(lock: str, scratch: pathlib.Path, prefix: str = "") -> pathlib.Path:
+    """A folder with the files under `prefix` of the one release in `lock`, fetched unless it is installed.
+
+    As build requirements these releases would bring their own, which we do not use and which some Pythons
+    cannot install. The files are the same for every Python, so we take the wheel for the oldest.
+    """
+    name, version = pathlib.Path(lock).read_text().split()[0].split("==")
+    for installed in importlib.metadata.distributions(name=name):
+        if installed.version == version:
+            return pathlib.Path(str(installed.locate_file("")))
+    folder = scratch / name
+    options = ["--no-deps", "--require-hashes", "--only-binary=:all:", "--python-version=3.11"]
+    download = [sys.executable, "-m", "pip", "download", *options, "--dest", folder, "-r", lock]
+    # The user's constraints are on what is installed, and these are not.
+    if subprocess.run(download, env=os.environ | {"PIP_CONSTRAINT": os.devnull}).returncode:
+        sys.exit(f"The build could not fetch {name} {version}. Name a mirror in PIP_INDEX_URL or pip.conf.")
+    [path] = folder.glob("*.whl")
+    with zipfile.ZipFile(path) as wheel:
+        wheel.extractall(folder, [file for file in wheel.namelist() if file.startswith(prefix)])
+    return folder
+
+
+def vendor_kfac_jax(scratch: pathlib.Path) -> None:
+    release = unpacked("third_party/kfac_jax/kfac_jax.lock", scratch)
+    subprocess.run([sys.executable, "third_party/kfac_jax/vendor.py", release, KFAC_JAX], check=True)
 
 
 def compile_cpu_library(scratch: pathlib.Path) -> None:
+    jaxlib = unpacked("third_party/xla/xla.lock", scratch, "jaxlib/include/xla/ffi/")
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     flags = runpy.run_path("tools/flags.bzl")
-    includes = ["-I.", "-isystem", str(site_directory("jaxlib") / "jaxlib/include")]
+    includes = ["-I.", "-isystem", str(jaxlib / "jaxlib/include")]
     sources = [path for path in sorted(KERNELS.rglob("*.cc")) if "cuda" not in path.parts]
 
     def compile_one(source: pathlib.Path) -> pathlib.Path:
@@ -49,14 +75,13 @@ def compile_cpu_library(scratch: pathlib.Path) -> None:
 class BuildPackage(build_py):
     def run(self) -> None:
         shutil.rmtree(KFAC_JAX, ignore_errors=True)
-        vendor = [sys.executable, "third_party/kfac_jax/vendor.py", site_directory("kfac-jax"), KFAC_JAX]
-        subprocess.run(vendor, check=True)
-
         CPU_LIBRARY.unlink(missing_ok=True)
-        try:
-            compile_cpu_library(pathlib.Path(self.get_finalized_command("build").build_temp))
-        except (OSError, subprocess.CalledProcessError) as error:
-            logging.warning("The CPU kernels were not built, so flaxlap will use the XLA path: %s", error)
+        with tempfile.TemporaryDirectory() as scratch:
+            vendor_kfac_jax(pathlib.Path(scratch))
+            try:
+                compile_cpu_library(pathlib.Path(scratch))
+            except (OSError, subprocess.CalledProcessError) as error:
+                logging.warning("The CPU kernels were not built, so flaxlap will use the XLA path: %s", error)
 
         if self.editable_mode:
             return super().run()

@@ -14,6 +14,8 @@ from flaxlap._src.transform.explain import explain
 from flaxlap._src.transform.laplacian import Jet, forward_laplacian
 from flaxlap._src.transform.weights import LowRank
 
+__version__ = "0.1.0"
+
 __all__ = [
     "EfficiencyWarning",
     "Error",

@@ -13,13 +13,27 @@ py_library(
     deps = ["//flaxlap:python"],
 )
 
-ON_OLDER_JAX = [
-    "hard_cases_test.py",
-    "interceptor_test.py",
-    "primitive_list_test.py",
-    "sharding_test.py",
-    "softmax_test.py",
-]
+ALSO_ON = {
+    "jax_0_10": [
+        "control_flow_test.py",
+        "hard_cases_test.py",
+        "interceptor_test.py",
+        "primitive_list_test.py",
+        "primitives_test.py",
+        "sharding_test.py",
+        "softmax_test.py",
+    ],
+    # What works on both its neighbours seldom fails here.
+    "jax_0_11": [
+        "interceptor_test.py",
+        "primitive_list_test.py",
+    ],
+    # These use no NNX.
+    "jax_next": [
+        "hard_cases_test.py",
+        "primitive_list_test.py",
+    ],
+}
 
 # These do not run again when only K-FAC, an example, a benchmark or the manual changes.
 LIBRARY_ONLY = [
@@ -34,7 +48,7 @@ LIBRARY_ONLY = [
 
 pytest_tests(
     srcs = glob(LIBRARY_ONLY),
-    on_older_jax = ON_OLDER_JAX,
+    also_on = ALSO_ON,
     deps = ["//flaxlap:without_kfac"],
 )
 
@@ -44,7 +58,7 @@ pytest_tests(
         exclude = LIBRARY_ONLY,
     ),
     data = ["//:manual"] + glob(["*.zip"]),
-    on_older_jax = ON_OLDER_JAX,
+    also_on = ALSO_ON,
     deps = [
         "//benchmarks",
         "//examples",

@@ -18,6 +18,7 @@ _REASONS = {
         dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper
         dot_product_attention_fp8_fwd dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd
         dot_product_attention_fwd_wrapper call_exported ffi_call geqp3 geqrf hessenberg householder_product
+        compute_on_done dot_general_ext dynamic_update_slice_async_done dynamic_update_slice_async_start
         igamma_grad_a io_callback nextafter ormqr pmax pmax_scatter pmin pmin_scatter pure_callback
         random_gamma_grad rng_uniform scaled_dot scaled_matmul scaled_matmul_wrapper schur
         select_and_scatter symmetric_product tridiagonal unreduced_pmax unreduced_pmin zeta""",

@@ -40,11 +40,14 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--bazel-events", type=pathlib.Path)
     source.add_argument("--junit", type=pathlib.Path)
+    parser.add_argument("--install-status", type=int, help="that of check_install.py, which is one more case")
     args = parser.parse_args()
     counts = count_junit(args.junit, not args.status) if args.junit else count_bazel(args.bazel_events)
     failed = counts["failed"] or int(args.status != 0)
+    passed = counts["passed"] + (args.install_status == 0)
+    failed += bool(args.install_status)
     skipped = f", {counts['skipped']} skipped" if counts["skipped"] else ""
-    print(f"{counts['passed']} passed, {failed} failed{skipped}")
+    print(f"{passed} passed, {failed} failed{skipped}")
     sys.exit(bool(failed or not counts["passed"]))
 
 

@@ -4,6 +4,7 @@ import argparse
 import base64
 import hashlib
 import pathlib
+import re
 import sys
 import tomllib
 import zipfile
@@ -11,19 +12,19 @@ from collections.abc import Iterator
 from typing import Any
 
 _WRITTEN_KEYS = {
-    *("name", "version", "description", "readme", "license", "license-files", "requires-python"),
+    *("name", "dynamic", "description", "readme", "license", "license-files", "requires-python"),
     *("dependencies", "optional-dependencies", "keywords", "classifiers", "urls"),
 }
 
 
-def metadata(project: dict[str, Any], licenses: list[str], readme: str) -> str:
+def metadata(project: dict[str, Any], version: str, licenses: list[str], readme: str) -> str:
     """The core metadata for the [project] table of a pyproject.toml."""
     if unknown := project.keys() - _WRITTEN_KEYS:
         sys.exit(f"tools/make_wheel.py does not write these keys of [project] yet: {sorted(unknown)}")
     fields = [
         ("Metadata-Version", "2.4"),
         ("Name", project["name"]),
-        ("Version", project["version"]),
+        ("Version", version),
         ("Summary", project["description"]),
         ("License-Expression", project["license"]),
         ("Requires-Python", project["requires-python"]),
@@ -69,14 +70,15 @@ def main() -> None:
 
     root = args.pyproject.parent
     project = tomllib.loads(args.pyproject.read_text("utf-8"))["project"]
-    stem, tag = f"{project['name']}-{project['version']}", f"py3-none-{args.platform}"
+    files = dict(sorted(read_all(args.files)))
+    [version] = re.findall(r'^__version__ = "(.+)"', files["flaxlap/__init__.py"].decode(), re.MULTILINE)
+    stem, tag = f"{project['name']}-{version}", f"py3-none-{args.platform}"
     licenses = dict(read_all([f"{name}={root / name}" for name in project["license-files"]] + args.licenses))
     readme = (root / project["readme"]).read_text("utf-8")
     info = {f"licenses/{name}": text for name, text in licenses.items()}
-    info["METADATA"] = metadata(project, list(licenses), readme).encode()
+    info["METADATA"] = metadata(project, version, list(licenses), readme).encode()
     info["WHEEL"] = f"Wheel-Version: 1.0\nGenerator: flaxlap\nRoot-Is-Purelib: false\nTag: {tag}\n".encode()
 
-    files = dict(sorted(read_all(args.files)))
     files |= {f"{stem}.dist-info/{name}": data for name, data in sorted(info.items())}
     record = f"{stem}.dist-info/RECORD"
     files[record] = ("".join(record_line(*file) for file in files.items()) + f"{record},,\n").encode()

@@ -45,5 +45,5 @@ wheel = rule(
         "pyproject": attr.label(allow_single_file = True),
         "_script": attr.label(default = "//tools:make_wheel.py", allow_single_file = True),
     },
-    doc = "A folder that holds one wheel, since only pyproject.toml knows the version in its name.",
+    doc = "A folder that holds one wheel, since only the package knows the version in its name.",
 )

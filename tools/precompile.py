@@ -17,5 +17,5 @@ for name in [
     "pytest",
     "setuptools",
 ]:
-    with contextlib.suppress(ModuleNotFoundError):
+    with contextlib.suppress(ImportError):
         importlib.import_module(name)

@@ -1,7 +1,6 @@
 """Rules for Python libraries, programs and tests."""
 
 NEWEST = "jax_0_12"
-OLDER = ["jax_0_10", "jax_0_11"]
 
 PythonInfo = provider(fields = {"sources": "The .py files of a library and of all that it depends on."})
 
@@ -107,10 +106,11 @@ def pytest_test(name, src, data = [], deps = [], timeout = "long", **options):
         **options
     )
 
-def pytest_tests(srcs, on_older_jax = [], **options):
-    """One test for each file on the newest JAX, and one more on each older JAX for some of them."""
+def pytest_tests(srcs, also_on = {}, **options):
+    """One test for each file on the newest JAX, and one in each environment of `also_on` that lists the file."""
     for src in srcs:
         name = src.removesuffix(".py")
         pytest_test(name, src, **options)
-        for environment in OLDER if src in on_older_jax else []:
-            pytest_test(name + "_" + environment, src, environment = "@" + environment, tags = [environment], **options)
+        for environment, files in also_on.items():
+            if src in files:
+                pytest_test(name + "_" + environment, src, environment = "@" + environment, tags = [environment], **options)

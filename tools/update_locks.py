@@ -1,4 +1,7 @@
-"""Renews the locks under third_party/: update_locks.py [NAME...], by default all of them."""
+"""Renews the locks under third_party/: update_locks.py [--upgrade] [NAME...], by default all of them.
+
+A Python package keeps its pin if that still fits, unless you give --upgrade.
+"""
 
 import asyncio
 import pathlib
@@ -24,7 +27,8 @@ CONDA = {
 PROJECT = {
     "jax_0_10": ("3.11", ["test"]),
     "jax_0_11": ("3.12", ["test"]),
-    "jax_0_12": ("3.12", ["benchmark", "examples", "test"]),
+    "jax_0_12": ("3.12", ["benchmark", "dev", "examples", "test"]),
+    "jax_next": ("3.12", ["test"]),
     "runtime": ("3.12", []),
 }
 
@@ -48,21 +52,24 @@ async def solve(specs: list[str]) -> list[str]:
     return [f"{r.subdir}/{r.file_name}#{r.sha256.hex()}\n" for _, r in sorted(records.items())]
 
 
-def compile_requirements(source: pathlib.Path) -> None:
+def compile_requirements(source: pathlib.Path, upgrade: bool) -> None:
     uv = conda.install_once(THIRD_PARTY / "conda/python_3_12.lock", conda.install) / "bin/uv"
-    command = [uv, "pip", "compile", source, "--output-file", source.with_suffix(".lock"), "--upgrade"]
+    command = [uv, "pip", "compile", source, "--output-file", source.with_suffix(".lock")]
+    command += ["--upgrade"] * upgrade
     command += ["--generate-hashes", "--no-header", "--no-annotate", "--quiet", "--only-binary=:all:"]
     command += ["--python", uv.with_name("python3"), "--python-platform=x86_64-manylinux_2_28"]
     if source.stem in PROJECT:
         python, extras = PROJECT[source.stem]
         command += [conda.ROOT / "pyproject.toml", f"--python-version={python}"]
         command += [f"--extra={extra}" for extra in extras]
+        command += ["--override", source] * (source.stem == "jax_next")  # beyond the project's bounds
     else:
         command.append("--no-deps")
     subprocess.run(command, check=True)
 
 
-def main(names: list[str]) -> None:
+def main(arguments: list[str]) -> None:
+    names = [argument for argument in arguments if argument != "--upgrade"]
     sources = {source.stem: source for source in sorted(THIRD_PARTY.glob("*/*.in"))}
     known = [*CONDA, *sources]
     if unknown := set(names) - set(known):
@@ -71,7 +78,7 @@ def main(names: list[str]) -> None:
         if name in CONDA:
             (THIRD_PARTY / f"conda/{name}.lock").write_text("".join(asyncio.run(solve(CONDA[name]))))
         else:
-            compile_requirements(sources[name])
+            compile_requirements(sources[name], "--upgrade" in arguments)
 
 
 if __name__ == "__main__":

@@ -39,11 +39,12 @@ def main():
     np.testing.assert_allclose(laplacians, expected, rtol=1e-9)
 
     assert "flaxlap.kfac" not in sys.modules
+    assert importlib.metadata.version("flaxlap") == flaxlap.__version__
     found = {
         "file": flaxlap.__file__,
         "kfac_jax": flaxlap.kfac.kfac_jax.__name__,
         "native": "custom_call @flaxlap" in program,
-        "version": importlib.metadata.version("flaxlap"),
+        "version": flaxlap.__version__,
         "warnings": [str(w.message) for w in caught if w.category is flaxlap.EfficiencyWarning],
     }
     print(json.dumps(found))

@@ -8,11 +8,13 @@ import zipfile
 
 import pytest
 from packaging import metadata
+from packaging.requirements import Requirement
 
+import flaxlap
 from tests.distribution.installing import ROOT, from_bazel, install_and_run, run
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-INFO = f"flaxlap-{PROJECT['version']}.dist-info"
+INFO = f"flaxlap-{flaxlap.__version__}.dist-info"
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def test_the_main_job_runs_on_the_native_kernels_in_a_clean_environment(wheel, t
     found = install_and_run(wheel.filename, tmp_path)
     assert found["native"]
     assert found["warnings"] == []
-    assert found["version"] == PROJECT["version"]
+    assert found["version"] == flaxlap.__version__
 
 
 def test_auditwheel_accepts_the_platform_tag(wheel):
@@ -54,10 +56,11 @@ def test_kernel_library_loads_without_a_gpu_and_names_no_build_path(wheel, platf
 
 def test_metadata_is_that_of_pyproject(wheel):
     found = metadata.Metadata.from_email(wheel.read(f"{INFO}/METADATA"))
-    assert str(found.requires_python) == PROJECT["requires-python"]
+    assert found.requires_python == PROJECT["requires-python"]
     assert found.description == (ROOT / "README.md").read_text()
     for extra, added in {"": [], **PROJECT["optional-dependencies"]}.items():
         active = [r for r in found.requires_dist if not r.marker or r.marker.evaluate({"extra": extra})]
-        assert {f"{r.name}{r.specifier}" for r in active} == {*PROJECT["dependencies"], *added}
+        declared = map(Requirement, [*PROJECT["dependencies"], *added])
+        assert {(r.name, r.specifier) for r in active} == {(r.name, r.specifier) for r in declared}
     assert found.license_files == ["LICENSE", "LICENSE.cuda-runtime"]
     assert all(wheel.read(f"{INFO}/licenses/{name}") for name in found.license_files)

@@ -5,10 +5,13 @@ sources()
 
 pytest_tests(
     srcs = glob(["**/*_test.py"]),
+    also_on = {
+        "jax_0_10": ["step_test.py"],
+        "jax_0_11": ["step_test.py"],
+    },
     data = glob(
         ["**/*.py"],
         exclude = ["**/*_test.py"],
     ) + ["//third_party/kfac_jax:sources"],
-    on_older_jax = ["step_test.py"],
     deps = ["//benchmarks"],
 )
