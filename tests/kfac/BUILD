@@ -12,6 +12,9 @@ pytest_tests(
     data = glob(
         ["**/*.py"],
         exclude = ["**/*_test.py"],
-    ) + ["//third_party/kfac_jax:sources"],
+    ) + [
+        "stored_runs.zip",
+        "//third_party/kfac_jax:sources",
+    ],
     deps = ["//benchmarks"],
 )

@@ -153,7 +153,7 @@ def test_layers_that_share_a_kernel():
     a, b = linear(2, 3), linear(2, 3, 1)
     b.kernel = a.kernel
     model = Model(lambda m, x: (m.a(x) @ MIX, m.b(x * x) @ MIX), a=a, b=b)
-    assert_exact(model, X, "generic dense generic", lambda path, _: "kernel" in path or None)
+    assert_exact(model, X, "scale_and_shift dense scale_and_shift", lambda path, _: "kernel" in path or None)
     b.bias = a.bias
     assert_exact(model, X, "dense dense")
 
@@ -187,7 +187,7 @@ def test_stacked_layers_have_a_block_each(name):
 def test_kernels_stacked_on_an_inner_axis():
     layer = stacked(lambda key: linear(2, 3, key), 3, axis=1)
     model = Model(lambda m, x: scanned(1, length=3)(m.layer, x), layer=layer)
-    assert_exact(model, X, "generic dense", lambda path, _: "kernel" in path or None)
+    assert_exact(model, X, "scale_and_shift dense", lambda path, _: "kernel" in path or None)
 
 
 def deep(depth):
@@ -216,61 +216,70 @@ def doubled(w):
 doubled.defjvp(lambda primals, tangents: (doubled(*primals), 2 * tangents[0]))
 
 
-def test_bare_parameters_in_sub_graphs_are_generic():
+def test_bare_parameters_in_sub_graphs_are_diagonal():
     def forward(m, x):
         a, b, c, d = (p[...] for p in (m.a, m.b, m.c, m.d))
         x = jax.jit(lambda x: jnp.sin(a * x))(x)
         x = jax.lax.scan(lambda h, row: (jnp.tanh(h + row), None), x, b)[0]
         return jax.lax.cond(x[0] > 0, lambda: x @ doubled(c), lambda: jnp.sum(x * c * d))
 
-    shapes = dict(a=(2,), b=(3, 2), c=(2,), d=())
+    shapes = dict(a=(2,), b=(2, 2), c=(2,), d=())
     model = Model(forward, **{name: nnx.Param(normal(*shape, seed=2)) for name, shape in shapes.items()})
-    assert_exact(model, X, "generic generic generic generic", diagonal)
+    with pytest.warns(flaxlap.EfficiencyWarning, match=r"c is read by `custom_jvp_call` at .*blocks_test"):
+        assert_exact(model, X, "scale_and_shift scale_and_shift generic scale_and_shift", diagonal)
 
 
-def rescaled(m, x):
-    graph, state = nnx.split(m.layer)
-    return nnx.merge(graph, jax.tree.map(lambda p: 3 * p, state))(x)
+def with_params(change):
+    def forward(m, x):
+        graph, state = nnx.split(m.layer)
+        return nnx.merge(graph, jax.tree.map(change, state))(x)
+
+    return forward
 
 
-def sliced(m, x):
-    graph, state = nnx.split(m.layer)
-    return nnx.merge(graph, jax.tree.map(lambda p: p[..., :2], state))(x)
-
-
-UNTAGGED = {
-    "read directly": lambda m, x: m.layer(x) + (x * x) @ m.layer.kernel[...],
-    "rescaled": rescaled,
-    "sliced": sliced,
-    "differentiated": lambda m, x: m.layer(x).sum() + jax.grad(lambda x: jnp.sin(m.layer(x)).sum())(x),
-    "its laplacian": lambda m, x: flaxlap.forward_laplacian(lambda x: jnp.sin(m.layer(x)))(x).laplacian,
-    "complex input": lambda m, x: jnp.sin(m.layer(jnp.exp(1j * x))),
-    "unused": lambda m, x: x,
+OTHER_USES = {
+    "read again": lambda m, x: (m.layer(x) @ MIX, (x * x) @ m.layer.kernel[...] @ MIX),
+    "as a Jacobian": lambda m, x: (m.layer(x) @ MIX, m.layer.kernel[0] @ MIX, m.layer.kernel[1] @ MIX),
+    "in parts": lambda m, x: (m.layer(x) @ MIX, x[:1] @ m.layer.kernel[1:] @ MIX),
+    "cut": with_params(lambda p: p[..., :2]),
+    "reversed": with_params(lambda p: p[..., ::-1]),
+    "complex input": lambda m, x: m.layer(jnp.exp(1j * x)) @ MIX,
 }
 
 
-@pytest.mark.parametrize("name", UNTAGGED)
-def test_kernel_with_a_use_that_no_tag_describes_is_generic(name):
-    assert_exact(Model(UNTAGGED[name], layer=linear(2, 3)), X, "generic generic", diagonal)
+@pytest.mark.parametrize("name", OTHER_USES)
+def test_other_uses_of_a_kernel_are_more_rows(name):
+    assert_exact(Model(OTHER_USES[name], layer=linear(2, 3)), X, "dense dense")
 
 
-def test_subclass_with_its_own_call_is_generic():
+def test_unused_layer_is_generic():
+    assert_exact(Model(lambda m, x: x, layer=linear(2, 3)), X, "generic generic", diagonal)
+
+
+def test_kernel_that_is_not_linear_is_generic_with_one_warning():
     class Squared(nnx.Linear):
         def __call__(self, x):
             return x @ self.kernel[...] ** 2 + self.bias[...]
 
-    assert_exact(Squared(2, 3, **WIDE), X, "generic generic", diagonal)
+    with pytest.warns(flaxlap.EfficiencyWarning, match="67% .*: kernel is read by `integer_pow`") as caught:
+        assert_exact(Squared(2, 3, **WIDE), X, "scale_and_shift generic", diagonal)
+    assert len([w for w in caught if w.category is flaxlap.EfficiencyWarning]) == 1
 
 
 def test_manual_tag():
     def forward(m, x):
         w, b = m.w[...], m.b[...]
-        return jax.vmap(lambda x: kfac_jax.register_dense(x @ w + b, x, w, b))(jnp.stack([x, x * x])) @ MIX
+        return (
+            jax.vmap(lambda x: kfac_jax.register_dense(x @ doubled(w) / 2 + b, x, w, b))(
+                jnp.stack([x, x * x])
+            )
+            @ MIX
+        )
 
     assert_exact(Model(forward, w=nnx.Param(normal(2, 3)), b=nnx.Param(normal(3))), X, "dense dense")
 
 
-@pytest.mark.parametrize(("name", "kind"), [("kernel", "dense"), ("bias", "generic")])
+@pytest.mark.parametrize(("name", "kind"), [("kernel", "dense"), ("bias", "scale_and_shift")])
 def test_wrt(name, kind):
     model = Model(lambda m, x: m.layer(x) * MIX[:, 0], layer=linear(2, 3))
     assert_exact(model, X, kind, wrt=nnx.PathContains(name))
@@ -284,12 +293,12 @@ def test_wrt(name, kind):
         lambda: workloads.Psiformer(4, nnx.Rngs(0), 8, 2, 1, 2),
     ],
 )
-def test_only_the_envelopes_of_wave_functions_are_generic(make, prepare):
+def test_only_the_envelopes_of_wave_functions_are_diagonal(make, prepare):
     model = prepare(make())
     graph = nnx.graphdef(model)
     optimizer = Optimizer(model, workloads.normal(3, 4, 3), learning_rate=0.1, damping=0.1)
-    generic = [path for path, kind in optimizer.blocks.items() if kind == "generic"]
-    assert generic == [("head", "decay"), ("head", "scale")]
+    others = [path for path, kind in optimizer.blocks.items() if kind != "dense" and "norm" not in str(path)]
+    assert others == [("head", "decay"), ("head", "scale")]
     assert len(optimizer.blocks) == len(jax.tree.leaves(nnx.state(model)))
     assert nnx.graphdef(model) == graph
     rows = [line.split() for line in str(optimizer).splitlines()]

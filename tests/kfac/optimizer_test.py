@@ -230,7 +230,7 @@ def test_optax_reads_newer_state_and_skips():
     ("change", "message"),
     [
         (dict(model=jnp.sin), "nnx.Module"),
-        (dict(model=linear(2, 3, param_dtype=jnp.complex64)), "bias is not"),
+        (dict(model=Model(None, count=nnx.Param(jnp.arange(2)))), "count is not"),
         (dict(batch=(X, X[1:])), "same leading axis"),
         (dict(batch=1.0), "same leading axis"),
         (dict(batch=X[:0]), "at least one sample"),
@@ -278,7 +278,7 @@ def test_complex_gradients_of_real_parameters_are_refused():
     model = simple()
     params, transformation = nnx.state(model), scale_by_kfac(model, X, damping=0.1)
     grads = jax.tree.map(lambda p: 1j * p, params)
-    with pytest.raises(flaxlap.Error, match="complex gradient .* layer/bias at .*optimizer_test.py"):
+    with pytest.raises(flaxlap.Error, match=r"complex gradient .* layer/bias at .*optimizer_test.py"):
         Optimizer(model, X, learning_rate=0.1, damping=0.1).update(model, grads, X)
     with pytest.raises(flaxlap.Error, match="complex gradient"):
         transformation.update(grads, transformation.init(params), params, batch=X)
@@ -299,6 +299,6 @@ def test_bad_updates():
         optimizer.update(model, {"layer": grads["layer"]}, X)
     with pytest.raises(flaxlap.Error, match="differs from the one"):
         optimizer.update(network(), grads, X)
-    model.forward = lambda m, x: m.layer(x) + m.layer.kernel[0]
+    model.forward = lambda m, x: x @ jnp.sin(m.layer.kernel[...])
     with pytest.raises(flaxlap.Error, match="uses layer/kernel in another way"):
         optimizer.update(model, grads, X)

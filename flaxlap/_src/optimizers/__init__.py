@@ -1,1 +1,1 @@
-"""Natural gradients."""
+"""Natural gradients: exact ones, and K-FAC."""

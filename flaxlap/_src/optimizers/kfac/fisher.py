@@ -1,242 +1,270 @@
-"""Measures the blocks of F = mean_i Re(J_i^H J_i) on a batch."""
+"""Chooses the blocks of F = mean_i Re(J_i^H J_i), and measures them on a batch."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+import math
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jax import lax
 
-from flaxlap._src import errors, versions
-from flaxlap._src.optimizers.kfac import blocks as _blocks
-from flaxlap._src.optimizers.kfac import layers, tags, tracking
-from flaxlap._src.optimizers.kfac.blocks import Kronecker, Shape
-from flaxlap._src.optimizers.kfac.tags import Moments
-from flaxlap._src.optimizers.kfac.tracking import Tracked, Use
+from flaxlap._src import errors
+from flaxlap._src.optimizers import batches, models
+from flaxlap._src.optimizers.layers import finder, rows
+from flaxlap._src.optimizers.layers.blocks import Block, Shape
+from flaxlap._src.optimizers.layers.finder import Layer, Use
+from flaxlap._src.optimizers.layers.graph import Graph
+from flaxlap._src.optimizers.models import Parts, Path, SampleFunction, show
 
-Path = tuple[Any, ...]
-
-
-class Parts(NamedTuple):
-    """A model as a pytree."""
-
-    graph: Any
-    params: Any
-    rest: Any
-
-
-def split(model: Any, wrt: Any) -> Parts:
-    if not isinstance(model, nnx.Module):
-        raise errors.ArgumentTypeError(
-            f"K-FAC got a {type(model).__name__} for a model at {errors.source_line()}. Pass an "
-            "`nnx.Module`; for other models use `flaxlap.kfac.kfac_jax`."
-        )
-    return Parts(*nnx.split(versions.with_plain_variables(model), wrt, ..., graph=True))
+_GENERIC_SHARE_TO_WARN_OF = 0.2
+# A factor of a higher order than this may have only so many times the entries of its kernel.
+_LARGE_FACTOR, _FACTOR_PER_KERNEL = 2048, 64
+# The most numbers in the rows of a chunk. Gradients of single samples get a part of that: they are read
+# once, so only a cache makes them fast.
+_CPU_CHUNK, _ACCELERATOR_CHUNK, _GRADIENT_COST = 1 << 26, 1 << 29, 32
+_OUTPUTS_AT_ONCE = 4
 
 
-def leaf_paths(tree: Any) -> list[Path]:
-    """The NNX path of each leaf, whether or not a Variable holds it."""
-    nodes = jax.tree.leaves_with_path(tree, lambda x: isinstance(x, nnx.Variable))
-    name = lambda key: next(getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field))
-    return [tuple(map(name, keys)) for keys, node in nodes for _ in jax.tree.leaves(node)]
+class Moments(NamedTuple):
+    """Sums over the rows of a block's uses, for inputs a and output gradients g."""
+
+    inputs: jax.Array  # of conj(a) a^T; its diagonal, where a is one-hot
+    outputs: jax.Array  # of conj(g) g^T
+    rows: jax.Array  # of 1
 
 
-def show(path: Path) -> str:
-    return "/".join(map(str, path))
-
-
-def batch_size(batch: Any) -> int:
-    sizes = {jnp.shape(x)[:1] for x in jax.tree.leaves(batch)}
-    if len(sizes) != 1 or sizes & {(), (0,)}:
-        raise errors.ArgumentValueError(
-            f"K-FAC got a batch of shapes {[jnp.shape(x) for x in jax.tree.leaves(batch)]} at "
-            f"{errors.source_line()}. Give all its arrays the same leading axis, with at least one sample."
-        )
-    return sizes.pop()[0]
-
-
-def _trace(fn: Callable[..., Any] | None, parts: Parts, sample: Any) -> Any:
-    """A tagged jaxpr from the leaves of (params, rest, sample) to the real parts of fn, as one vector."""
-
-    def real_outputs(params: Any, rest: Any, sample: Any) -> jax.Array:
-        model = nnx.merge(parts.graph, params, rest, copy=True)
-        layers.tag_in_place(model)
-        leaves = [*map(jnp.ravel, jax.tree.leaves(model(sample) if fn is None else fn(model, sample)))]
-        real = [y.real for y in leaves if jnp.issubdtype(y.dtype, jnp.inexact) and y.size]
-        if not real:
-            raise errors.ArgumentTypeError(
-                f"The function given to K-FAC at {errors.source_line()} returns no real or complex array. "
-                "Pass `fn=lambda model, sample: ...`, returning the output whose Fisher matrix is wanted."
-            )
-        vector = real + [y.imag for y in leaves if jnp.iscomplexobj(y)]
-        return jnp.concatenate(vector, dtype=functools.reduce(jnp.promote_types, (y.dtype for y in vector)))
-
-    # Dead code must go, or what it reads would count as an untagged use.
-    args = parts.params, parts.rest, sample
-    jaxpr, consts = versions.hoist_constants(jax.make_jaxpr(real_outputs)(*args))
-    pruned = functools.partial(versions.as_function(versions.prune(jaxpr)), *consts)
-    return jax.make_jaxpr(pruned)(*jax.tree.leaves(args))
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    return np.finfo(dtype).dtype
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """The parameters in the order of their leaves, and their blocks. It holds no array."""
 
-    fn: Callable[..., Any] | None
+    fn: SampleFunction | None
     paths: tuple[Path, ...]
     shapes: tuple[Shape, ...]
-    dtypes: tuple[Any, ...]  # of the curvature: at least 32 bits
+    dtypes: tuple[np.dtype, ...]  # of the steps: at least 32 bits
     kinds: tuple[str, ...]
-    kronecker: tuple[Kronecker, ...]
+    kronecker: tuple[Block, ...]
+    reasons: tuple[tuple[int, str], ...] = dataclasses.field(compare=False)  # for each generic block in use
 
     @property
     def diagonal(self) -> list[int]:
         return [i for i, kind in enumerate(self.kinds) if kind in ("generic", "scale_and_shift")]
 
     def check(self, parts: Parts) -> None:
-        found = set(zip(leaf_paths(parts.params), map(jnp.shape, jax.tree.leaves(parts.params))))
+        found = set(zip(parts.paths, map(jnp.shape, parts.params)))
         if odd := found ^ set(zip(self.paths, self.shapes)):
             raise errors.ArgumentValueError(
                 f"At {errors.source_line()} the model differs from the one K-FAC was built for, at "
                 f"{', '.join(sorted({show(path) for path, _ in odd}))}. Build a new optimizer for it."
             )
 
-    def places(self, tree: Any, rest: Any) -> list[int]:
-        """Which leaf of `tree` belongs to each parameter. It may also have leaves for `rest`."""
-        places = {show(path): i for i, path in enumerate(leaf_paths(tree))}
-        shapes = dict(zip(places, map(jnp.shape, jax.tree.leaves(tree))))
-        odd = [show(path) for path, shape in zip(self.paths, self.shapes) if shapes.get(show(path)) != shape]
-        odd += sorted(places.keys() - {*map(show, (*self.paths, *leaf_paths(rest)))})
+    def places(self, tree: Any, parts: Parts) -> list[int]:
+        """Which leaf of `tree` belongs to each parameter. It may also have the model's other leaves."""
+        places = {show(path): i for i, path in enumerate(models.leaf_paths(tree))}
+        leaves, names = jax.tree.leaves(tree), [*map(show, self.paths)]
+        odd = [
+            n
+            for n, shape in zip(names, self.shapes)
+            if n not in places or jnp.shape(leaves[places[n]]) != shape
+        ]
+        odd += sorted(places.keys() - {*names, *map(show, parts.other_paths)})
         if odd:
             raise errors.ArgumentValueError(
                 f"The arrays given to K-FAC at {errors.source_line()} do not match the model's parameters at "
-                f"{', '.join(odd)}. Take gradients with `nnx.grad`, for the variables that `wrt` selects."
+                f"{', '.join(odd)}. Take gradients by all of them: with `nnx.grad`, by what `wrt` selects."
             )
-        return [places[show(path)] for path in self.paths]
+        return [places[name] for name in names]
+
+    def to_matrices(self, block: Block, arrays: Mapping[int, jax.Array]) -> jax.Array:
+        """[*stack, in, out], with the bias as a last row."""
+        kernel = block.to_matrices(arrays[block.kernel])
+        if block.bias is None:
+            return kernel
+        return jnp.concatenate([kernel, arrays[block.bias].reshape(*block.stack, 1, -1)], -2, kernel.dtype)
+
+    def from_matrices(self, block: Block, matrices: jax.Array) -> dict[int, jax.Array]:
+        if block.bias is None:
+            return {block.kernel: block.from_matrices(matrices, self.shapes[block.kernel])}
+        kernel = block.from_matrices(matrices[..., :-1, :], self.shapes[block.kernel])
+        return {block.kernel: kernel, block.bias: matrices[..., -1, :].reshape(self.shapes[block.bias])}
+
+    def warn_if_diagonal(self) -> None:
+        sizes = [*map(math.prod, self.shapes)]
+        if (count := sum(sizes[i] for i, _ in self.reasons)) > _GENERIC_SHARE_TO_WARN_OF * sum(sizes):
+            largest = sorted(self.reasons, key=lambda pair: -sizes[pair[0]])[:3]
+            file, line = (errors.frames() or [("", 0)])[0]
+            warnings.warn_explicit(
+                f"K-FAC has only the diagonal of F for {count / sum(sizes):.0%} of the parameters: "
+                + "; ".join(f"{show(self.paths[i])} {reason}" for i, reason in largest)
+                + ". A Kronecker block needs a matrix that multiplies its input, with nothing but moves, "
+                "casts and scales by row or column before that. `flaxlap.natural_gradient` needs no blocks.",
+                errors.EfficiencyWarning,
+                file,
+                line,
+            )
 
 
-def find_layout(model: Any, batch: Any, fn: Callable[..., Any] | None, wrt: Any) -> Layout:
-    parts = split(model, wrt)
-    paths, params = leaf_paths(parts.params), jax.tree.leaves(parts.params)
-    if not params:
-        raise errors.ArgumentValueError(
-            f"`wrt={wrt!r}` selects no variable of the model at {errors.source_line()}. Widen the filter."
-        )
-    for path, following, param in zip(paths, [*paths[1:], None], params):
-        if path == following or not jnp.issubdtype(jnp.result_type(param), jnp.floating):
-            raise errors.ArgumentTypeError(
-                f"K-FAC needs each parameter to be one real array, and {show(path)} is not. Hold a complex "
-                "parameter as two real ones, or leave it out with `wrt`."
-            )
-    batch_size(batch)
+def _layers(
+    fn: SampleFunction | None, parts: Parts, sample: Any
+) -> tuple[Graph, list[Layer], dict[int, str]]:
+    """The layers that get Kronecker blocks, and why the other kernels do not."""
+    graph = Graph(models.trace(fn, parts, sample)[0], len(parts.params), len(parts.rest))
+    layers, refused, paths = [], {}, parts.paths
+    for layer in finder.find_layers(graph):
+        block, (ins, outs) = layer.block, layer.block.sizes
+        # Checkpoints hold blocks for NNX's own layers, of any size, and with no other module's bias.
+        stock = parts.is_module and paths[block.kernel][-1] in ("kernel", "embedding")
+        if stock and block.bias is not None and paths[block.bias][:-1] != paths[block.kernel][:-1]:
+            layer = layer.without_bias()
+        order = outs if block.kind == "embed" else max(ins, outs)
+        if not stock and order > _LARGE_FACTOR and order**2 > _FACTOR_PER_KERNEL * ins * outs:
+            refused[block.kernel] = f"would need a factor of order {order}"
+        else:
+            layers.append(layer)
+    return graph, layers, refused
+
+
+def find_layout(parts: Parts, batch: Any, fn: SampleFunction | None) -> Layout:
+    batches.size_of(batch)
     abstract = lambda x, skip=0: jax.ShapeDtypeStruct(jnp.shape(x)[skip:], jax.typeof(x).dtype)
     sample = jax.tree.map(lambda x: abstract(x, 1), batch)
-    blocks = _blocks.find_blocks(_trace(fn, jax.tree.map(abstract, parts), sample), len(params))
-    structured = {index: block.kind for block in blocks for index in (block.kernel, block.bias)}
-    norms = layers.norm_paths(model)
-    kinds = (structured.get(i, "scale_and_shift" if p in norms else "generic") for i, p in enumerate(paths))
-    dtypes = (jnp.dtype(jnp.float64 if jnp.result_type(p) == jnp.float64 else jnp.float32) for p in params)
-    return Layout(fn, tuple(paths), tuple(map(jnp.shape, params)), tuple(dtypes), tuple(kinds), blocks)
+    graph, layers, reasons = _layers(fn, jax.tree.map(abstract, parts), sample)
+    kronecker = tuple(layer.block for layer in layers)
+    kinds = {i: block.kind for block in kronecker for i in (block.kernel, block.bias)}
+    for value, i in graph.params.items():
+        if i not in kinds and i not in reasons and value.readers:
+            if reason := finder.obstacle(graph, layers, i):
+                reasons[i] = reason
+            else:
+                kinds[i] = "scale_and_shift"
+    return Layout(
+        fn,
+        parts.paths,
+        tuple(map(jnp.shape, parts.params)),
+        tuple(map(models.working_dtype, parts.params)),
+        tuple(kinds.get(i, "generic") for i in graph.params.values()),
+        kronecker,
+        tuple(reasons.items()),
+    )
 
 
-@dataclasses.dataclass
-class _Tapper:
-    layout: Layout
-    blocks: Mapping[int, Kronecker]  # by parameter
-    zero: jax.Array  # one for each sample, so that even a layer on constant input has a row for each
+def blocks(params: Any, batch: Any, *, fn: SampleFunction | None = None) -> dict[Path, str]:
+    """The kind of block that K-FAC gives each parameter: dense, conv, embed, scale_and_shift or generic.
 
-    def _changed(self, index: int) -> errors.Error:
-        return errors.ArgumentValueError(
-            f"At {errors.source_line()} the model uses {show(self.layout.paths[index])} in another way than "
-            "when K-FAC was built. Build the optimizer with the model in the mode in which it trains."
-        )
+    It only traces `fn`. The arguments are those of `scale_by_kfac`.
 
-    def tagged(self, use: Use) -> jax.Array:
-        block = self.blocks[use.kernel.index]
-        if _blocks.block_of(use, self.layout.shapes) != block or use.kernel.probes is None:
-            raise self._changed(use.kernel.index)
-        x = use.x
-        if block.bias is not None:
-            x = jnp.concatenate([x, jnp.ones_like(x, shape=(*x.shape[:-1], 1))], -1)
-        return tags.tap(use.y + self.zero.astype(use.y.dtype), x, use.kernel.probes, use.depth)
+    Example:
+        >>> import flaxlap.kfac, jax.numpy as jnp
+        >>> params = {"w": jnp.ones((2, 3)), "b": jnp.ones(3), "gain": jnp.ones(3)}
+        >>> fn = lambda p, x: p["gain"] * jnp.tanh(x @ p["w"] + p["b"])
+        >>> flaxlap.kfac.blocks(params, jnp.ones((5, 2)), fn=fn)
+        {('b',): 'dense', ('gain',): 'scale_and_shift', ('w',): 'dense'}
+    """
+    layout = find_layout(models.split(params), batch, fn)
+    return dict(zip(layout.paths, layout.kinds))
 
-    def untagged(self, index: int) -> None:
-        if not self.blocks[index].manual:
-            raise self._changed(index)
+
+def _use_moments(graph: Graph, block: Block, use: Use, found: rows.Rows, dtype: np.dtype) -> Moments:
+    """With one axis for the stack."""
+    a, g, slots = found.inputs, found.outputs.astype(dtype), found.slots
+    # A row that the result ignores, such as padding, must not dilute the others.
+    live = (g != 0).any(-1).astype(real_dtype(dtype))
+    live = live.sum(1, keepdims=True) if a.shape[1] == 1 else live
+    # Rows are summed over the samples and loop steps that are sure to share their slots.
+    branching = any(node.name == "cond" for node in use.product.node.within)
+    if any(branching or index in graph.per_sample for index, _ in use.slot_shifts):
+        kept = "nls"
+    else:
+        kept, slots = "ls" if use.slot_shifts else "s", slots[0]
+    count = math.prod(block.stack)
+
+    def by_slot(formula: str, *operands: jax.Array) -> jax.Array:
+        sums = jnp.einsum(formula.replace("*", kept), *operands, precision="highest")
+        if kept == "s" and np.array_equal(use.slots, np.arange(count)):
+            return sums
+        zeros = jnp.zeros_like(sums, shape=(count, *sums.shape[len(kept) :]))
+        return zeros.at[use.slots if kept == "s" else slots].add(sums)
+
+    if block.kind == "embed":
+        counts = jnp.zeros_like(live, shape=(count, block.sizes[0]))
+        inputs = counts.at[found.slots[:, None, :, None], a[..., 0].astype(np.int32)].add(live)
+    else:
+        a = jnp.where(live[..., None] > 0, a.astype(dtype), 0)
+        inputs = by_slot("nolrsi,nolrsj->*ij", a.conj() * live[..., None].astype(dtype), a)
+    return Moments(inputs, by_slot("nolrsi,nolrsj->*ij", g.conj(), g), by_slot("nolrs->*", live))
+
+
+def _loose_moments(block: Block, gradients: jax.Array, dtype: np.dtype) -> Moments:
+    """Any other use of a kernel is its product with the identity, as is a first layer's Jacobian."""
+    g = jax.vmap(jax.vmap(block.to_matrices))(gradients.astype(dtype))
+    g = g.reshape(-1, math.prod(block.stack), *g.shape[-2:])
+    live = jnp.pad((g != 0).any(-1).sum(0, real_dtype(dtype)), [(0, 0), (0, block.bias is not None)])
+    outputs = jnp.einsum("nsri,nsrj->sij", g.conj(), g, precision="highest")
+    return Moments(jax.vmap(jnp.diag)(live).astype(dtype), outputs, live.sum(1))
+
+
+def _samples_at_once(graph: Graph, layers: Sequence[Layer], gradients: int, outputs: int) -> int:
+    cost = _GRADIENT_COST * gradients
+    for layer in layers:
+        for use in layer.uses:
+            width = use.product.sizes[3] + (layer.block.kind != "embed") * use.product.sizes[2]
+            cost += use.rows * width * (1 if use.product.y in graph.per_sample else _GRADIENT_COST)
+    budget = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
+    return max(1, budget // max(1, cost * outputs))
 
 
 def _measure(layout: Layout, parts: Parts, batch: Any) -> tuple[list[Moments], list[jax.Array]]:
-    # Under shard_map all is made local first, or reverse mode would sum over devices on its own.
-    mesh_axes = frozenset().union(*map(versions.varying_mesh_axes, jax.tree.leaves((parts, batch))))
-    local = functools.partial(jax.tree.map, lambda x: versions.vary_over(x, mesh_axes))
-    parts, batch = local((parts, batch))
-    size, params = batch_size(batch), jax.tree.leaves(parts.params)
-    jaxpr = _trace(layout.fn, parts, jax.tree.map(lambda x: x[0], batch))
-    blocks = {i: block for block in layout.kronecker for i in (block.kernel, block.bias) if i is not None}
-
-    def one(probes: list[Moments], diagonal: list[jax.Array], zero: jax.Array, sample: Any) -> jax.Array:
-        held = {block.kernel: own for block, own in zip(layout.kronecker, probes)}
-        args: dict[int, Any] = dict(zip(layout.diagonal, diagonal))
-        args |= {i: Tracked(params[i], held.get(i), i, tuple(range(params[i].ndim))) for i in blocks}
-        flat = [*(args[i] for i in range(len(params))), *jax.tree.leaves((parts.rest, sample))]
-        return tracking.run(jaxpr, flat, _Tapper(layout, blocks, zero))[0]
-
-    probes = [
-        Moments(*(jnp.zeros(shape, layout.dtypes[block.kernel]) for shape in block.probe_shapes()))
-        for block in layout.kronecker
-    ]
-    copies = [jnp.broadcast_to(params[i], (size, *layout.shapes[i])) for i in layout.diagonal]
-    every, zeros = jax.vmap(one, (None, 0, 0, 0)), local(jnp.zeros(size))
-    out, pull = jax.vjp(lambda probes, copies: every(probes, copies, zeros, batch), local(probes), copies)
-
-    def of_output(index: Any) -> Any:
-        moments, gradients = pull(jnp.zeros_like(out).at[:, index].set(1))
-        moments = [
-            Moments(*(m.reshape(shape) / size for m, shape in zip(own, block.moment_shapes(block.stack))))
-            for block, own in zip(layout.kronecker, moments)
-        ]
-        return moments, [
-            jnp.square(g.astype(layout.dtypes[i])).mean(0) for i, g in zip(layout.diagonal, gradients)
-        ]
-
-    if out.shape[1] == 1:
-        return of_output(0)
-    start = local(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(of_output, 0)))
-    return lax.fori_loop(0, out.shape[1], lambda i, total: jax.tree.map(jnp.add, total, of_output(i)), start)
-
-
-def average(tree: Any, axis_name: Any) -> Any:
-    """The mean over devices."""
-    if axis_name is None:
-        return tree
-    try:
-        lax.axis_size(axis_name)
-    except NameError:
+    local = batches.localizer((parts, batch))
+    (parts, batch), size = local((parts, batch)), batches.size_of(batch)
+    graph, layers, _ = _layers(layout.fn, parts, jax.tree.map(lambda x: x[0], batch))
+    if odd := {layer.block for layer in layers} ^ {*layout.kronecker}:
         raise errors.ArgumentValueError(
-            f"K-FAC has `axis_name={axis_name!r}`, but no `shard_map` binds that axis at "
-            f"{errors.source_line()}. Leave it out under plain `jit`, which averages over a sharded batch."
-        ) from None
-    return lax.pmean(tree, axis_name)
+            f"At {errors.source_line()} the model uses {show(layout.paths[min(b.kernel for b in odd)])} in "
+            "another way than when K-FAC was built. Build the optimizer with the model in the mode in which "
+            "it trains."
+        )
+    others = layout.diagonal + [layer.block.kernel for layer in layers if layer.loose]
+    results = graph.result.aval.size
+    groups = -(-results // _OUTPUTS_AT_ONCE)
+    outputs = -(-results // groups)
+    gradients = sum(math.prod(layout.shapes[i]) for i in others)
+    chunks, real = batches.in_chunks(batch, _samples_at_once(graph, layers, gradients, outputs))
+
+    def share(i: int) -> float:
+        # Re(g d)^2 is |g d|^2 / 2, and a part that is not linear over complex numbers. That part cancels
+        # between the two halves of a holomorphic output.
+        return (0.5 if layout.dtypes[i].kind == "c" else 1) / size
+
+    def of_step(step: jax.Array | int) -> tuple[list[Moments], list[jax.Array]]:
+        chunk, mask = jax.tree.map(lambda x: x[step // groups], (chunks, real))
+        chosen = step % groups * outputs + np.arange(outputs)[:, None] == np.arange(results)
+        _, found, each = rows.measure(graph, layers, others, parts, chunk, mask[:, None, None] & chosen)
+        moments = []
+        for layer, own in zip(layers, found):
+            block, dtype = layer.block, layout.dtypes[layer.block.kernel]
+            terms = [_use_moments(graph, block, use, r, dtype) for use, r in zip(layer.uses, own)]
+            terms += [_loose_moments(block, each[block.kernel], dtype)] if layer.loose else []
+            a, g, count = (sum(x[1:], x[0]).reshape(*block.stack, *x[0].shape[1:]) for x in zip(*terms))
+            moments.append(Moments(a / size, g * share(block.kernel), count / size))
+        squares = (jnp.square(abs(each[i].astype(layout.dtypes[i]))) for i in layout.diagonal)
+        return local((moments, [x.sum((0, 1)) * share(i) for i, x in zip(layout.diagonal, squares)]))
+
+    if (steps := len(real) * groups) == 1:
+        return of_step(0)
+    of_step = jax.jit(of_step)  # traced once, for its shapes and for the loop
+    start = local(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(of_step, 0)))
+    return lax.fori_loop(0, steps, lambda i, total: jax.tree.map(jnp.add, total, of_step(i)), start)
 
 
 def measure(
-    layout: Layout, parts: Parts, batch: Any, axis_name: Any
+    layout: Layout, parts: Parts, batch: Any, axis_name: batches.AxisName
 ) -> tuple[list[Moments], list[jax.Array]]:
     """Means over the samples of all devices: the moments of each Kronecker block, and each diagonal."""
-    shardings = (jax.typeof(x).sharding for x in jax.tree.leaves(batch))
-    explicit = next((s for s in shardings if s.spec and s.spec[0] is not None), None)
-    if explicit is None:
-        return average(_measure(layout, parts, batch), axis_name)
-    # Explicit sharding refuses to guess how a sum over the samples is to be done.
-    mesh, axes = explicit.mesh, explicit.spec[0]
-    whole, by_sample = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P(axes))
-    means = jax.shard_map(
-        lambda *args: average(_measure(layout, *args), axes),
-        mesh=mesh,
-        in_specs=(whole.spec, by_sample.spec),
-        out_specs=whole.spec,
-    )(jax.reshard(parts, whole), jax.reshard(batch, by_sample))
-    return average(means, axis_name)
+    mean = lambda parts, batch, axes: batches.average(_measure(layout, parts, batch), axes)
+    return batches.over_devices(mean, parts, batch, axis_name)

@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from flaxlap._src import errors
+from flaxlap._src.optimizers import batches, models
 from flaxlap._src.optimizers.kfac import fisher
 from flaxlap._src.optimizers.kfac import preconditioner as _preconditioner
-from flaxlap._src.optimizers.kfac.fisher import Parts, Path
 from flaxlap._src.optimizers.kfac.preconditioner import Preconditioner, Schedule, State, at_step, checked
+from flaxlap._src.optimizers.models import Parts, Path, SampleFunction, is_variable, show
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,15 +25,18 @@ class _Settings:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _step(settings: _Settings, state: State, parts: Parts, grads: list[Any], batch: Any) -> tuple[Any, State]:
+def _step(
+    settings: _Settings, state: State, parts: Parts, grads: list[jax.Array], batch: Any
+) -> tuple[list[jax.Array], State]:
     preconditioner = settings.preconditioner
     now = functools.partial(at_step, step=state["step"], dtype=preconditioner.dtype)
-    grads = preconditioner.gather(grads)
+    # JAX's gradient by a complex parameter is the conjugate of the direction of ascent.
+    grads = [g.conj() for g in preconditioner.gather(grads)]
     direction, new = preconditioner.apply(state, parts, grads, batch)
     rate = now(settings.learning_rate)
     if settings.norm_constraint is not None:
         # For d = (F + damping)^-1 g, the squared norm d^T (F + damping) d is d^T g.
-        square = sum((d * g).sum().astype(rate.dtype) for d, g in zip(direction, grads))
+        square = sum((d.conj() * g).real.sum().astype(rate.dtype) for d, g in zip(direction, grads))
         limit = now(settings.norm_constraint)
         shrunk = jnp.where(rate**2 * square <= limit, rate, jnp.sign(rate) * jnp.sqrt(limit / square))
         rate = jnp.where(jnp.isfinite(square), shrunk, jnp.nan)
@@ -40,15 +44,11 @@ def _step(settings: _Settings, state: State, parts: Parts, grads: list[Any], bat
     if "velocity" in state:
         last = (_preconditioner.entry_at(state["velocity"], path) for path in preconditioner.layout.paths)
         steps = [s + now(settings.momentum).astype(s.dtype) * v for s, v in zip(steps, last)]
-        new["velocity"] = preconditioner.nest(dict(enumerate(steps)))
-    params, structure = jax.tree.flatten(parts.params)
+        new["velocity"] = _preconditioner.nest(preconditioner.layout, dict(enumerate(steps)))
+    params = parts.params
     moved = [(p.astype(s.dtype) + s).astype(p.dtype) for p, s in zip(params, steps)]
     finite, new = _preconditioner.keep_if_finite(state, new, grads, moved)
-    return jax.tree.unflatten(structure, [jnp.where(finite, a, b) for a, b in zip(moved, params)]), new
-
-
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, nnx.Variable)
+    return [jnp.where(finite, a, b) for a, b in zip(moved, params)], new
 
 
 class Optimizer(nnx.Pytree):
@@ -58,7 +58,7 @@ class Optimizer(nnx.Pytree):
     The step is `-learning_rate * (F + damping)^-1 grads`. A schedule is a function of the step count.
 
     Args:
-        model: An NNX model with real parameters, plain or from `flaxlap.intercept`. It is not changed.
+        model: An NNX model, plain or from `flaxlap.intercept`. It is not changed.
         batch: A pytree with a leading batch axis. Only its shapes are used.
         learning_rate: A number or a schedule.
         damping: A number or a schedule.
@@ -103,15 +103,20 @@ class Optimizer(nnx.Pytree):
         damping: Schedule,
         norm_constraint: Schedule | None = None,
         momentum: Schedule = 0.0,
-        fn: Callable[[Any, Any], Any] | None = None,
+        fn: SampleFunction | None = None,
         wrt: nnx.filterlib.Filter = nnx.Param,
-        axis_name: Any = None,
+        axis_name: batches.AxisName = None,
         curvature_ema: float = 0.95,
         inverse_update_period: int = 1,
         identity_init: bool = False,
         factored_damping: bool = False,
     ) -> None:
-        layout = fisher.find_layout(model, batch, fn, wrt)
+        if not isinstance(model, nnx.Module):
+            raise errors.ArgumentTypeError(
+                f"`Optimizer` got a {type(model).__name__} for a model at {errors.source_line()}. Pass an "
+                "`nnx.Module`; for other parameters use `flaxlap.kfac.scale_by_kfac`."
+            )
+        layout = fisher.find_layout(models.split(model, wrt), batch, fn)
         preconditioner = Preconditioner(
             layout, damping, curvature_ema, inverse_update_period, identity_init, factored_damping, axis_name
         )
@@ -124,12 +129,13 @@ class Optimizer(nnx.Pytree):
         )
         state = preconditioner.init()
         if self._settings.momentum:
-            state["velocity"] = preconditioner.nest(
-                dict(enumerate(map(jnp.zeros, layout.shapes, layout.dtypes)))
+            state["velocity"] = _preconditioner.nest(
+                layout, dict(enumerate(map(jnp.zeros, layout.shapes, layout.dtypes)))
             )
         self._fields = tuple(state)
         for name, value in state.items():
             setattr(self, name, nnx.data(jax.tree.map(nnx.OptState, value)))
+        layout.warn_if_diagonal()
 
     @property
     def blocks(self) -> dict[Path, str]:
@@ -139,18 +145,18 @@ class Optimizer(nnx.Pytree):
 
     def update(self, model: nnx.Module, grads: Any, batch: Any) -> None:
         """Adds `batch` to the estimate of F, and moves the parameters of `model` in place."""
-        layout, parts = self._settings.preconditioner.layout, fisher.split(model, self._wrt)
+        layout, parts = self._settings.preconditioner.layout, models.split(model, self._wrt)
         layout.check(parts)
         leaves = jax.tree.leaves(grads)
-        ordered = [leaves[i] for i in layout.places(grads, parts.rest)]
+        ordered = [leaves[i] for i in layout.places(grads, parts)]
         variables = {name: getattr(self, name) for name in self._fields}
-        state = jax.tree.map(lambda variable: variable[...], variables, is_leaf=_is_variable)
+        state = jax.tree.map(lambda variable: variable[...], variables, is_leaf=is_variable)
         params, state = _step(self._settings, state, parts, ordered, batch)
-        moved = dict(zip(layout.paths, jax.tree.leaves(params)))
+        moved = dict(zip(layout.paths, params))
         for path, variable in nnx.to_flat_state(nnx.state(model, self._wrt, graph=True)):
             variable[...] = moved[path]
         for variable, value in zip(
-            jax.tree.leaves(variables, _is_variable), jax.tree.leaves(state), strict=True
+            jax.tree.leaves(variables, is_variable), jax.tree.leaves(state), strict=True
         ):
             variable[...] = value
 
@@ -161,9 +167,9 @@ class Optimizer(nnx.Pytree):
             count = f"{' x '.join(map(str, block.stack))} blocks, " * bool(block.stack)
             notes[block.kernel] = f"{count}factors {block.sizes[0]} and {block.sizes[1]}"
             if block.bias is not None:
-                notes[block.bias] = f"with {fisher.show(layout.paths[block.kernel])}"
+                notes[block.bias] = f"with {show(layout.paths[block.kernel])}"
         rows = [
-            (fisher.show(path), str(shape), kind, notes.get(i, "diagonal"))
+            (show(path), str(shape), kind, notes.get(i, "diagonal"))
             for i, (path, shape, kind) in enumerate(zip(layout.paths, layout.shapes, layout.kinds))
         ]
         widths = [max(map(len, column)) for column in zip(*rows)]

@@ -9,13 +9,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 from jax import lax
 
 from flaxlap._src import errors
+from flaxlap._src.optimizers import batches
 from flaxlap._src.optimizers.kfac import fisher
-from flaxlap._src.optimizers.kfac.blocks import Kronecker
-from flaxlap._src.optimizers.kfac.fisher import Layout, Parts
+from flaxlap._src.optimizers.kfac.fisher import Layout, real_dtype
+from flaxlap._src.optimizers.layers.blocks import Block
+from flaxlap._src.optimizers.models import Parts, Path, show
 from flaxlap.kfac import _kfac_jax as kfac_jax
 
 Schedule = float | Callable[[jax.Array], Any]
@@ -36,11 +38,11 @@ def checked(name: str, value: Any, *, below: float = math.inf, schedule: bool = 
     return float(value)
 
 
-def at_step(schedule: Schedule, step: jax.Array, dtype: Any) -> jax.Array:
+def at_step(schedule: Schedule, step: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.asarray(schedule(step) if callable(schedule) else schedule, dtype)
 
 
-def _check_first_damping(damping: Schedule, dtype: Any) -> None:
+def _check_first_damping(damping: Schedule, dtype: np.dtype) -> None:
     """A skipped step does not advance a schedule, so with such a start there would never be a step."""
     with jax.ensure_compile_time_eval():
         first = at_step(damping, jnp.zeros((), jnp.int32), dtype)
@@ -51,8 +53,53 @@ def _check_first_damping(damping: Schedule, dtype: Any) -> None:
             )
 
 
-def entry_at(tree: Any, path: fisher.Path) -> Any:
-    return functools.reduce(lambda node, key: node[key], path, tree)
+def _other_blocks(path: Path) -> errors.Error:
+    return errors.ArgumentValueError(
+        f"K-FAC's state at {errors.source_line()} has another kind of block for {show(path)} than the model "
+        "gets. Pass a stored state through `flaxlap.kfac.migrate`."
+    )
+
+
+def entry_at(tree: Any, path: Path) -> Any:
+    try:
+        return functools.reduce(lambda node, key: node[key], path, tree)
+    except KeyError:
+        raise _other_blocks(path) from None
+
+
+def nest(layout: Layout, entries: dict[int, Any]) -> Any:
+    """Nested dicts with each entry at its parameter's path."""
+    root: dict[Any, Any] = {}
+    for i, entry in entries.items():
+        *parents, last = "root", *layout.paths[i]
+        functools.reduce(lambda node, key: node.setdefault(key, {}), parents, root)[last] = entry
+    return root["root"]
+
+
+def _scalar_dtype(layout: Layout) -> np.dtype:
+    return np.result_type(*map(real_dtype, layout.dtypes))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # one program, not one for each shape
+def initial_state(layout: Layout, start: float) -> State:
+    """With F = start I."""
+    reals = [*map(real_dtype, layout.dtypes)]
+    entries = {i: {"diagonal": jnp.full(layout.shapes[i], start, reals[i])} for i in layout.diagonal}
+    for block in layout.kronecker:
+        dtype, real, entry = layout.dtypes[block.kernel], reals[block.kernel], {}
+        for side, size in zip(("input", "output"), block.sizes):
+            entry[f"{side}_eigenvalues"] = jnp.full((*block.stack, size), start, real)
+            if side == "input" and block.kind == "embed":
+                entry["inputs"] = entry["input_eigenvalues"]
+            else:
+                eye = jnp.tile(jnp.eye(size, dtype=dtype), (*block.stack, 1, 1))
+                entry |= {f"{side}s": start * eye, f"{side}_eigenvectors": eye}
+        entries[block.kernel] = entry | {"rows": jnp.full(block.stack, start, real)}
+    counters = {name: jnp.zeros((), jnp.int32) for name in ("step", "skipped")}
+    return counters | {
+        "weight": jnp.asarray(start, _scalar_dtype(layout)),
+        "curvature": nest(layout, entries),
+    }
 
 
 def keep_if_finite(old: State, new: State, *others: Any) -> tuple[jax.Array, State]:
@@ -62,7 +109,7 @@ def keep_if_finite(old: State, new: State, *others: Any) -> tuple[jax.Array, Sta
     return finite, jax.tree.map(lambda a, b: jnp.where(finite, a, b).astype(b.dtype), new, kept)
 
 
-def _decompose(block: Kronecker, entry: Entry) -> Entry:
+def decompose(block: Block, entry: Entry) -> Entry:
     def eigh(factor: jax.Array) -> tuple[jax.Array, jax.Array]:
         # The step is dropped if a factor is not finite, but the solver must not be left to churn on it.
         values, vectors = jnp.linalg.eigh(jnp.where(jnp.isfinite(factor), factor, 0))
@@ -83,10 +130,11 @@ def _solve(entry: Entry, v: jax.Array, damping: jax.Array, factored: bool) -> ja
         scale = jnp.outer(*kfac_jax.utils.pi_adjusted_kronecker_factors(*values, damping=damping))
     else:
         scale = jnp.outer(*values) + damping
-    bases = entry.get("input_eigenvectors"), entry["output_eigenvectors"]
+    left, right = entry.get("input_eigenvectors"), entry["output_eigenvectors"]
     with jax.default_matmul_precision("highest"):
-        rotated = kfac_jax.utils.kronecker_product_axis_mul_v(bases, v, transpose=True)
-        return kfac_jax.utils.kronecker_product_axis_mul_v(bases, rotated / scale)
+        rotated = (v if left is None else left.conj().T @ v) @ right.conj()
+        solved = (rotated / scale.astype(v.dtype)) @ right.T
+        return solved if left is None else left @ solved
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,11 +145,11 @@ class Preconditioner:
     inverse_update_period: int
     identity_init: bool
     factored_damping: bool
-    axis_name: Any
+    axis_name: batches.AxisName
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "damping", checked("damping", self.damping))
-        _check_first_damping(self.damping, min(self.layout.dtypes, key=lambda dtype: dtype.itemsize))
+        _check_first_damping(self.damping, min(map(real_dtype, self.layout.dtypes)))
         ema = checked("curvature_ema", self.curvature_ema, below=1, schedule=False)
         object.__setattr__(self, "curvature_ema", ema)
         if not isinstance(period := self.inverse_update_period, numbers.Integral) or period < 1:
@@ -111,31 +159,11 @@ class Preconditioner:
             )
 
     @property
-    def dtype(self) -> Any:
-        return max(self.layout.dtypes, key=lambda dtype: dtype.itemsize)
+    def dtype(self) -> np.dtype:
+        return _scalar_dtype(self.layout)
 
-    def nest(self, entries: dict[int, Any]) -> Any:
-        return nnx.traversals.unflatten_mapping({self.layout.paths[i]: x for i, x in entries.items()})
-
-    @functools.partial(jax.jit, static_argnums=0)  # one program, not one for each shape
     def init(self) -> State:
-        layout, start = self.layout, float(self.identity_init)
-        entries = {
-            i: {"diagonal": jnp.full(layout.shapes[i], start, layout.dtypes[i])} for i in layout.diagonal
-        }
-        for block in layout.kronecker:
-            dtype, entry = layout.dtypes[block.kernel], {}
-            for side, size in zip(("input", "output"), block.sizes):
-                full = functools.partial(jnp.full, (*block.stack, size), start, dtype)
-                eye = functools.partial(jnp.tile, jnp.eye(size, dtype=dtype), (*block.stack, 1, 1))
-                entry[f"{side}_eigenvalues"] = full()
-                if side == "input" and block.kind == "embed":
-                    entry["inputs"] = full()
-                else:
-                    entry |= {f"{side}s": start * eye(), f"{side}_eigenvectors": eye()}
-            entries[block.kernel] = entry | {"rows": jnp.full(block.stack, start, dtype)}
-        counters = {name: jnp.zeros((), jnp.int32) for name in ("step", "skipped")}
-        return counters | {"weight": jnp.asarray(start, self.dtype), "curvature": self.nest(entries)}
+        return initial_state(self.layout, float(self.identity_init))
 
     def _average_in(self, state: State, parts: Parts, batch: Any) -> tuple[jax.Array, dict[int, Entry]]:
         layout = self.layout
@@ -146,7 +174,9 @@ class Preconditioner:
         entries = {}
         for i, new in measured.items():
             old = entry_at(state["curvature"], layout.paths[i])
-            share = ((1 - self.curvature_ema) / weight).astype(layout.dtypes[i])
+            if any(name not in old or old[name].shape != x.shape for name, x in new.items()):
+                raise _other_blocks(layout.paths[i])
+            share = ((1 - self.curvature_ema) / weight).astype(real_dtype(layout.dtypes[i]))
             entries[i] = old | {name: (1 - share) * old[name] + share * x for name, x in new.items()}
         return weight, entries
 
@@ -157,11 +187,11 @@ class Preconditioner:
 
         def refreshed() -> dict[int, Entry]:
             blocks = layout.kronecker
-            return entries | {b.kernel: entries[b.kernel] | _decompose(b, entries[b.kernel]) for b in blocks}
+            return entries | {b.kernel: entries[b.kernel] | decompose(b, entries[b.kernel]) for b in blocks}
 
         period = self.inverse_update_period
         current = refreshed() if period == 1 else lax.cond(step % period == 0, refreshed, lambda: entries)
-        damping = {dtype: at_step(self.damping, step, dtype) for dtype in {*layout.dtypes}}
+        damping = {dtype: at_step(self.damping, step, real_dtype(dtype)) for dtype in layout.dtypes}
         # The NaN has the step skipped.
         damping = {dtype: jnp.where(own > 0, own, jnp.nan) for dtype, own in damping.items()}
         solved = {i: grads[i] / (current[i]["diagonal"] + damping[layout.dtypes[i]]) for i in layout.diagonal}
@@ -170,16 +200,17 @@ class Preconditioner:
             solve = functools.partial(_solve, damping=own, factored=self.factored_damping)
             for _ in block.stack:
                 solve = jax.vmap(solve)
-            solved |= block.from_matrices(solve(current[block.kernel], block.to_matrices(grads)), grads)
-        new = {"step": step + 1, "weight": weight, "curvature": self.nest(current)}
+            matrices = layout.to_matrices(block, dict(enumerate(grads)))
+            solved |= layout.from_matrices(block, solve(current[block.kernel], matrices))
+        new = {"step": step + 1, "weight": weight, "curvature": nest(layout, current)}
         return [solved[i] for i in range(len(grads))], state | new
 
     def gather(self, grads: Sequence[Any]) -> list[jax.Array]:
         """The gradients in the curvature's precision, averaged over devices."""
-        for path, grad in zip(self.layout.paths, grads):
-            if jnp.iscomplexobj(grad):
+        for path, grad, dtype in zip(self.layout.paths, grads, self.layout.dtypes):
+            if jnp.iscomplexobj(grad) and dtype.kind != "c":
                 raise errors.ArgumentTypeError(
-                    f"K-FAC got a complex gradient for the real parameter {fisher.show(path)} at "
+                    f"K-FAC got a complex gradient for the real parameter {show(path)} at "
                     f"{errors.source_line()}. Differentiate a real loss, or pass the real part."
                 )
-        return fisher.average([*map(jnp.asarray, grads, self.layout.dtypes)], self.axis_name)
+        return batches.average([*map(jnp.asarray, grads, self.layout.dtypes)], self.axis_name)
