@@ -9,6 +9,7 @@ from flaxlap._src.custom.custom_rules import custom_laplacian, register_primitiv
 from flaxlap._src.errors import EfficiencyWarning, Error
 from flaxlap._src.nnx.interceptor import intercept
 from flaxlap._src.nnx.registry import register_layer_rule
+from flaxlap._src.optimizers.natural_gradient import natural_gradient
 from flaxlap._src.transform.check_rule import check_rule
 from flaxlap._src.transform.explain import explain
 from flaxlap._src.transform.laplacian import Jet, forward_laplacian
@@ -29,6 +30,7 @@ __all__ = [
     "forward_laplacian",
     "intercept",
     "jets",
+    "natural_gradient",
     "nn",
     "operators",
     "register_layer_rule",

@@ -1,0 +1,174 @@
+"""The derivative J of a batch's outputs by the parameters, with wide layers kept as their rows."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from flaxlap._src.optimizers import batches, models
+from flaxlap._src.optimizers.layers import rows
+from flaxlap._src.optimizers.layers.blocks import Block
+from flaxlap._src.optimizers.layers.finder import Layer
+from flaxlap._src.optimizers.layers.graph import Graph, Node, Value
+from flaxlap._src.optimizers.models import Parts
+
+# Multiplying two Gram matrices and adding them up takes as long as this many more features would.
+_PASS_OVER_GRAM = 64
+
+
+class Factored(NamedTuple):
+    """A kernel's part of J: the sum over rows of a g^T, for arrays [row, sample, output, feature]."""
+
+    inputs: jax.Array  # with size 1 for the output, if that makes no difference
+    outputs: jax.Array
+
+
+class Jacobian(NamedTuple):
+    columns: jax.Array  # [sample, output, real parameter], for the kernels that are not factored and the rest
+    factored: dict[int, Factored]
+
+
+def _factored_gram(left: Factored, right: Factored, total: jax.Array) -> jax.Array:
+    """Adds a pair of rows at a time, so that nothing is larger than the Gram matrix."""
+    symmetric, counts = left is right, (len(left.inputs), len(right.inputs))
+    pairs = jnp.array([(i, j) for i, j in np.ndindex(counts) if i <= j or not symmetric])
+
+    def add(total: jax.Array, pair: jax.Array) -> tuple[jax.Array, None]:
+        own = [x[pair[0]] for x in left]
+        if symmetric:  # the caller adds the transpose
+            own[0] *= jnp.where(pair[0] == pair[1], 0.5, 1).astype(own[0].dtype)
+        a, g = (jnp.einsum("noi,mpi->nomp", x, y[pair[1]].conj()) for x, y in zip(own, right))
+        return total + (a * g).real, None
+
+    return lax.scan(add, batches.localizer((left, right))(total), pairs)[0]
+
+
+def gram(left: Jacobian, right: Jacobian) -> jax.Array:
+    """J_left J_right^T"""
+    total = jnp.einsum("noi,mpi->nomp", left.columns, right.columns)
+    shared = sorted(left.factored.keys() & right.factored.keys())
+    halved = left is right and shared
+    total = total / 2 if halved else total
+    for kernel in shared:
+        total = _factored_gram(left.factored[kernel], right.factored[kernel], total)
+    total = total.reshape(math.prod(total.shape[:2]), -1)
+    return total + total.T if halved else total
+
+
+def _row_count(layer: Layer) -> int:
+    return sum(use.rows for use in layer.uses)
+
+
+def cheaper_as_rows(graphs: Sequence[Graph], layers: Sequence[Sequence[Layer]]) -> dict[int, Block]:
+    """The kernels whose Gram matrix takes less work from rows, and is the same, in all these programs."""
+    found = [{layer.block.kernel: layer.without_bias() for layer in own} for own in layers]
+    blocks = {kernel: layer.block for own in found for kernel, layer in own.items()}
+
+    def suits(block: Block, graph: Graph, layer: Layer | None) -> bool:
+        if layer is None:
+            return not graph.body.arguments[block.kernel].readers
+        (ins, outs), outputs = block.sizes, graph.result.aval.size
+        shared = 1 if any(use.transposed for use in layer.uses) else outputs**2
+        cheaper = _row_count(layer) ** 2 * (ins / shared + outs + _PASS_OVER_GRAM) / 2 < ins * outs
+        return cheaper and layer.exact and layer.block == block
+
+    return {
+        kernel: block
+        for kernel, block in blocks.items()
+        if block.kind != "embed" and math.prod(block.stack) == 1
+        if all(suits(block, graph, own.get(kernel)) for graph, own in zip(graphs, found))
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Basis:
+    """How the parameters are divided between a Jacobian's columns and its factored part."""
+
+    parts: Parts
+    blocks: Mapping[int, Block]
+    dtype: np.dtype  # real
+
+    @property
+    def others(self) -> list[int]:
+        return [i for i in range(len(self.parts.params)) if i not in self.blocks]
+
+    def _wide(self, x: jax.Array) -> jax.Array:
+        return x.astype(np.result_type(self.dtype, np.complex64) if jnp.iscomplexobj(x) else self.dtype)
+
+    def to_vector(self, arrays: Mapping[int, jax.Array]) -> jax.Array:
+        """The real numbers that a Jacobian's columns stand for."""
+        return models.real_vector([jnp.zeros(0, self.dtype), *(self._wide(arrays[i]) for i in self.others)])
+
+    def from_vector(self, vector: jax.Array) -> dict[int, jax.Array]:
+        params = {i: self.parts.params[i] for i in self.others}
+        order = [*params, *(i for i, p in params.items() if jnp.iscomplexobj(p))]
+        arrays: dict[int, jax.Array] = {}
+        for i, piece in zip(
+            order, jnp.split(vector, np.cumsum([jnp.size(params[i]) for i in order], dtype=int))
+        ):
+            piece = piece.reshape(jnp.shape(params[i]))
+            arrays[i] = lax.complex(arrays[i], piece) if i in arrays else piece
+        return arrays
+
+    def numbers_per_sample(self, graph: Graph, layers: Sequence[Layer]) -> int:
+        """An upper estimate of what `measure` holds, as if the compiler fused nothing."""
+
+        def size(value: Value, node: Node) -> int:
+            loops = (outer.eqn.params["length"] for outer in node.within if outer.name == "scan")
+            halves = 1 + jnp.issubdtype(value.aval.dtype, jnp.complexfloating)
+            return math.prod(loops) * value.aval.size * halves
+
+        made = sum(size(y, node) for node in graph.nodes for y in node.outputs if y in graph.per_sample)
+        columns = sum(
+            jnp.size(p) * (1 + jnp.iscomplexobj(p)) for p in map(self.parts.params.__getitem__, self.others)
+        )
+        factored = sum(_row_count(x) * sum(x.block.sizes) for x in layers if x.block.kernel in self.blocks)
+        return made + graph.result.aval.size * (made + 3 * columns + 3 * factored)
+
+    def measure(
+        self, graph: Graph, layers: Sequence[Layer], batch: Any, weights: jax.Array
+    ) -> tuple[jax.Array, Jacobian]:
+        """The program's results [sample, output], and their derivative times each sample's weight."""
+        layers = [layer.without_bias() for layer in layers if layer.block.kernel in self.blocks]
+        outputs = graph.result.aval.size
+        every = jnp.broadcast_to(jnp.eye(outputs), (len(weights), outputs, outputs))
+        results, found, each = rows.measure(graph, layers, self.others, self.parts, batch, every)
+        # A complex gradient g moves the output by Re(g d).
+        vector = lambda _, own: self.to_vector({i: g.conj() for i, g in own.items()})
+        columns = jax.vmap(jax.vmap(vector))(results, each) * weights[:, None, None]
+
+        def joined(arrays: Sequence[jax.Array]) -> jax.Array:
+            lead = len(weights), max(x.shape[1] for x in arrays)
+            flat = [self._wide(x).reshape(*x.shape[:2], -1, x.shape[-1]) for x in arrays]
+            return jnp.concatenate(
+                [jnp.moveaxis(jnp.broadcast_to(x, lead + x.shape[2:]), 2, 0) for x in flat]
+            )
+
+        factored = {}
+        for layer, own in zip(layers, found):
+            a, g = joined([r.inputs for r in own]), joined([r.outputs for r in own])
+            factored[layer.block.kernel] = Factored(a, g * weights[:, None, None].astype(g.dtype))
+        return results.astype(self.dtype), Jacobian(columns, factored)
+
+    def times(self, jacobian: Jacobian, step: Mapping[int, jax.Array]) -> jax.Array:
+        """J step, as [sample, output]"""
+        total = jacobian.columns @ self.to_vector(step)
+        for kernel, (a, g) in jacobian.factored.items():
+            block = self.blocks[kernel]
+            matrix = block.to_matrices(self._wide(step[kernel])).reshape(block.sizes)
+            total += (a @ matrix * g).real.sum((0, -1))
+        return total
+
+    def transposed_times(self, jacobian: Jacobian, v: jax.Array) -> dict[int, jax.Array]:
+        """J^T v, for each parameter on which J depends."""
+        step = self.from_vector(jnp.einsum("no,noi->i", v, jacobian.columns))
+        for kernel, (a, g) in jacobian.factored.items():
+            g = g * v[..., None].astype(g.dtype)
+            matrix = jnp.einsum("rnoi,rnoj->ij", a, g.sum(2, keepdims=True) if a.shape[2] == 1 else g)
+            step[kernel] = self.blocks[kernel].from_matrices(matrix.conj(), self.parts.params[kernel].shape)
+        return step
