@@ -47,6 +47,14 @@ def prune(jaxpr: Jaxpr) -> Jaxpr:
     return closed(_pe.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)[0])
 
 
+def rewired(
+    jaxpr: Jaxpr, inputs: Sequence[jex.Var], eqns: Sequence[Equation], outputs: Sequence[jex.Var]
+) -> Jaxpr:
+    """A jaxpr made of parts of `jaxpr`, which has no constants."""
+    info = jaxpr.jaxpr.debug_info.with_unknown_names()
+    return closed(jaxpr.jaxpr.replace(invars=[*inputs], eqns=[*eqns], outvars=[*outputs], debug_info=info))
+
+
 def bind(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
     """Applies a primitive to the parameters that an equation holds."""
     return primitive.bind(*args, **primitive.get_bind_params(params))
@@ -236,6 +244,12 @@ def without_local_references(jaxpr: Jaxpr) -> Jaxpr:
 def batch_type(sample: Any, like: Any) -> Any:
     """The type `sample`, with the leading axis of the type `like`."""
     return _core.unmapped_aval(like.shape[0], 0, sample, like.sharding.spec[0])
+
+
+def typed_like(aval: _core.ShapedArray, like: _core.ShapedArray) -> _core.ShapedArray:
+    """The type `aval`, whole on each device of the mesh of `like`, and varying as that does."""
+    sharding = like.sharding.update(spec=jax.sharding.PartitionSpec())
+    return like.update(shape=aval.shape, dtype=aval.dtype, weak_type=aval.weak_type, sharding=sharding)
 
 
 def sample_type(batch: Any) -> Any:

@@ -1,18 +1,23 @@
 """The CPU kernels on each instruction set of this machine, and their handlers on bad buffers."""
 
 import functools
+import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
+from flaxlap._src.kernels.fused import fused
 from flaxlap._src.kernels.runtime import library
-from tests.kernels import cases
+from tests.kernels import cases, programs
 
 pytestmark = [
     pytest.mark.needs_kernels,
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU"),
 ]
+dtypes = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 INSTRUCTION_SETS = ["portable", "avx2", "avx512"]
 
 
@@ -35,7 +40,7 @@ def instruction_set(request):
         limit(len(INSTRUCTION_SETS))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@dtypes
 @pytest.mark.parametrize("case", cases.CASES)
 def test_matches_reference(case, dtype, instruction_set):
     run, expected = prepared(case, dtype)
@@ -78,3 +83,108 @@ def test_handlers_refuse_bad_buffers(case):
             raw_call(op, bad_arrays, bad_results)
     with pytest.raises(jax.errors.JaxRuntimeError, match="is missing"):
         raw_call(op, arrays, results, names="other")
+
+
+def both_ways(fn):
+    def run(p, x):
+        results, pull = jax.vjp(jax.vmap(fn, (None, 0)), p, x)
+        return jax.tree.leaves((results, pull(jax.tree.map(lambda y: jnp.cos(y) / len(x), results))))
+
+    return jax.jit(run)
+
+
+@functools.cache
+def prepared_program(program, dtype):
+    args = programs.arrays(program, dtype, 131)
+    lowered = both_ways(lambda p, x: fused("native", functools.partial(program, p), x)).lower(*args)
+    assert lowered.as_text().count("custom_call @flaxlap_fused") == 2
+    expected = both_ways(program)(*jax.tree.map(lambda x: x.astype(np.float64), args))
+    return functools.partial(lowered.compile(), *args), expected
+
+
+@dtypes
+@pytest.mark.parametrize("program", programs.PROGRAMS, ids=lambda program: program.__name__)
+def test_fused_matches_reference_in_both_directions(program, dtype, instruction_set):
+    run, expected = prepared_program(program, dtype)
+    cases.assert_agree(run(), expected, dtype)
+
+
+# The largest relative error, in epsilons.
+ERRORS = {
+    **dict.fromkeys([lax.exp, lax.log, lax.sqrt, lax.rsqrt, lax.sign, lax.abs, lax.exp2, lax.atan], 2),
+    **dict.fromkeys([lax.expm1, lax.log1p, lax.tanh, lax.logistic, lax.sin, lax.cos, lax.erf], 3),
+    **dict.fromkeys([lax.erfc, lax.tan, lax.sinh, lax.cosh], 7),
+}
+
+
+@functools.cache
+def function_values(dtype):
+    info, rng = np.finfo(dtype), np.random.default_rng(0)
+    edges = [
+        0,
+        np.inf,
+        np.nan,
+        info.max,
+        1,
+        np.log(info.max) - 1e-3,
+        np.log(info.max) + 1e-3,
+        2.0**13,
+        2.0**20,
+    ]
+    sizes = [edges, np.geomspace(1e3 * info.tiny, info.max / 2, 4000), np.pi / 2 * np.arange(3000)]
+    sizes += [rng.uniform(0, top, 3000) for top in (1, 4, 30, 1.1 * np.log(info.max))]
+    x = np.concatenate(sizes).astype(dtype)
+    x = np.stack([x, -x], 1)
+    run = jax.jit(jax.vmap(lambda x: fused("native", lambda x: [f(x) for f in ERRORS], x))).lower(x)
+    assert "flaxlap_fused" in run.as_text()
+    exact = dict(rsqrt=lambda x: 1 / np.sqrt(x), logistic=lambda x: 1 / (1 + np.exp(-x)), atan=np.arctan)
+    exact |= dict(erf=np.vectorize(math.erf), erfc=np.vectorize(math.erfc))
+    with np.errstate(all="ignore"):
+        names = [f.__name__ for f in ERRORS]
+        values = [
+            (exact.get(name) or getattr(np, name))(x.astype(np.longdouble)).astype(dtype) for name in names
+        ]
+    return functools.partial(run.compile(), x), x, values
+
+
+@dtypes
+def test_functions_are_accurate_everywhere(dtype, instruction_set):
+    run, x, values = function_values(dtype)
+    info = np.finfo(dtype)
+    for (f, units), actual, exact in zip(ERRORS.items(), map(np.asarray, run()), values):
+        finite = np.isfinite(exact)
+        np.testing.assert_array_equal(actual[~finite], exact[~finite], f.__name__)
+        # XLA flushes subnormal numbers to zero.
+        allowed = np.maximum(units * info.eps * abs(exact[finite]), info.tiny)
+        excess = abs(actual[finite] - exact[finite]) / allowed
+        assert excess.max() <= 1, (
+            f"{f.__name__}({x[finite][excess.argmax()]}) is off by {excess.max() * units}"
+        )
+
+
+def test_fused_handler_refuses_bad_buffers(monkeypatch):
+    calls, ffi_call = [], jax.ffi.ffi_call
+
+    def record(name, results):
+        return lambda *args, **attributes: (
+            calls.append((results, args[:2])) or ffi_call(name, results)(*args, **attributes)
+        )
+
+    x = np.ones((3, 5))
+    with monkeypatch.context() as patch:
+        patch.setattr(jax.ffi, "ffi_call", record)
+        jax.jit(jax.vmap(lambda x: fused("native", jnp.sin, x))).lower(x)
+    ((results, (code, constants)),) = calls
+    spoiled = {
+        "no header": (code[:3], constants, x),
+        "wrong length": (code[:-1], constants, x),
+        "wrong size": (code, constants, x[:2]),
+        "wrong dtype": (code, constants, x.astype(np.float32)),
+        "is missing": (code, constants),
+        "too many": (code, constants, x, x),
+    }
+    for problem, args in spoiled.items():
+        with pytest.raises(jax.errors.JaxRuntimeError, match=f"flaxlap_fused: .*{problem}"):
+            jax.block_until_ready(
+                ffi_call(library.target("fused", "cpu"), results)(*args, operands="program")
+            )

@@ -14,6 +14,8 @@ namespace flaxlap {
 
 inline constexpr int kMaxBatchRank = 4;  // op.py sends deeper nests of vmap to XLA
 
+inline constexpr int kAnyRank = -1;  // for a call that reads its buffers as flat arrays
+
 struct Batch {
   int rank = 0;
   int64_t sizes[kMaxBatchRank] = {1, 1, 1, 1};

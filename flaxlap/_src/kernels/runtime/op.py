@@ -24,8 +24,15 @@ from flaxlap._src.kernels.runtime import library, partition, self_check
 MAX_BATCH_RANK = 4  # kMaxBatchRank in batched.h
 
 
+Avals = Sequence[jax.core.ShapedArray]
+Tangent = jax.Array | ad.Zero
+Pair = tuple[Sequence[jax.Array], Sequence[Tangent]]  # results and their tangents
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Op:
+    """Most ops only fill in the fields. The methods are there for the few that must differ."""
+
     name: str
     operands: tuple[str, ...]
     # Takes one sample's operands by name, and returns a tuple. Its derivatives are the op's.
@@ -49,9 +56,58 @@ class Op:
         assert not operands, f"unknown operands {[*operands]}"
         if kernels == "xla":
             return self.reference(**present)
-        axes = frozenset().union(*map(versions.varying_mesh_axes, present.values()))
-        args = [versions.vary_over(x, axes) for x in present.values()]
-        return tuple(kernel_p.bind(*args, site=Site(self, tuple(present), kernels)))
+        return tuple(Site(self, tuple(present), kernels).bind(*present.values()))
+
+    def results(self, avals: Avals) -> Avals | None:
+        """The types of one sample's results, if they are known without tracing the reference."""
+        return None
+
+    def refusal(self, site: "Site", platform: str, avals: Avals) -> str | None:
+        if platform not in self.accepts:
+            return f"no {platform} kernel"
+        dtypes = {aval.dtype for aval in avals} - {np.dtype(bool), np.dtype("int32")}
+        if dtypes not in ({np.dtype("float32")}, {np.dtype("float64")}):
+            return "dtype " + " and ".join(sorted(map(str, dtypes)))
+        if site.batch_rank > MAX_BATCH_RANK:
+            return f"more than {MAX_BATCH_RANK} nested vmaps"
+        shapes = {name: aval.shape[site.batch_rank :] for name, aval in zip(site.names, avals)}
+        if not all(aval.size for aval in avals) or not self.accepts[platform](shapes):
+            return "shape"
+        return self_check.obstacle(self, platform, dtypes.pop()) if site.kernels == "auto" else None
+
+    def rewritten(self, site: "Site", avals: Avals) -> Callable[..., Sequence[jax.Array]] | None:
+        """An equal function to lower in this op's place."""
+        return None
+
+    def split_rank(self, site: "Site") -> int:
+        """How many leading axes may be split over devices. A result of size 1 there is a sum along it."""
+        return site.batch_rank
+
+    def native(self, site: "Site") -> tuple[Callable[..., Sequence[jax.Array]], str] | None:
+        """A function that calls the kernel, and a hash of it, for an op with a convention of its own."""
+        return None
+
+    def jvp(self, site: "Site", primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
+        return jvp_through(site.reference, primals, tangents)
+
+    def transpose(
+        self, site: "Site", cotangents: Sequence[Tangent], *args: jax.Array
+    ) -> Sequence[jax.Array | None]:
+        """For an op that is linear in the operands that are not given."""
+        linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
+        zeros = [ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in args]
+        pulled = pull_back(
+            site.reference, zeros, linear, dict(enumerate(map(ad.instantiate_zeros, cotangents)))
+        )
+        return [dict(zip(linear, pulled)).get(i) for i in range(len(args))]
+
+
+def positional(
+    fn: Callable[..., Sequence[jax.Array]], count: int
+) -> tuple[tuple[str, ...], Callable[..., tuple[jax.Array, ...]]]:
+    """The operands and the reference of an op, from a function of `count` arrays."""
+    names = tuple(f"x{i}" for i in range(count))
+    return names, lambda **operands: tuple(fn(*(operands[name] for name in names)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +119,19 @@ class Site:
     kernels: str
     batch_rank: int = 0
     local: bool = False  # already split over devices
+
+    def bind(self, *args: jax.Array) -> list[jax.Array]:
+        axes = frozenset().union(*map(versions.varying_mesh_axes, args))
+        return list(kernel_p.bind(*(versions.vary_over(x, axes) for x in args), site=self))
+
+    def results(self, avals: Avals) -> Avals:
+        if not self.batch_rank:
+            return self.op.results(avals) or _traced_results(self, tuple(avals))
+        like = max(avals, key=lambda aval: (aval.shape[0] != 1, aval.sharding.spec[0] is not None))
+        inner = dataclasses.replace(self, batch_rank=self.batch_rank - 1)
+        return [
+            versions.batch_type(aval, like) for aval in inner.results([*map(versions.sample_type, avals)])
+        ]
 
     def batched(self, fn: Callable[..., Any], *args: jax.Array) -> list[jax.Array]:
         """Maps `fn`, which takes one sample's operands by name, over the batch axes."""
@@ -85,21 +154,11 @@ class Site:
             return self.reference(*args)
         return self.batched(functools.partial(self.op.composition, self.kernels), *args)
 
-    def obstacle(self, platform: str, avals: Sequence[Any]) -> str | None:
+    def obstacle(self, platform: str, avals: Avals) -> str | None:
         """Why no kernel runs here, or None if one does. This is the one place that chooses."""
         if not library.is_loaded(platform, self.kernels):
             return f"no {platform} kernel library"
-        if platform not in self.op.accepts:
-            return f"no {platform} kernel"
-        dtypes = {aval.dtype for aval in avals} - {np.dtype(bool), np.dtype("int32")}
-        if dtypes not in ({np.dtype("float32")}, {np.dtype("float64")}):
-            return "dtype " + " and ".join(sorted(map(str, dtypes)))
-        if self.batch_rank > MAX_BATCH_RANK:
-            return f"more than {MAX_BATCH_RANK} nested vmaps"
-        shapes = {name: aval.shape[self.batch_rank :] for name, aval in zip(self.names, avals)}
-        if not all(aval.size for aval in avals) or not self.op.accepts[platform](shapes):
-            return "shape"
-        return self_check.obstacle(self.op, platform, dtypes.pop()) if self.kernels == "auto" else None
+        return self.op.refusal(self, platform, avals)
 
 
 kernel_p = Primitive("flaxlap_kernel")
@@ -118,19 +177,8 @@ def _impl(*args: jax.Array, site: Site) -> list[jax.Array]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _sample_results(site: Site, avals: tuple[Any, ...]) -> list[Any]:
-    return jax.make_jaxpr(site.reference)(*avals).out_avals
-
-
-def _abstract_eval(*avals: Any, site: Site) -> list[Any]:
-    if not site.batch_rank:
-        return _sample_results(site, avals)
-    like = max(avals, key=lambda aval: (aval.shape[0] != 1, aval.sharding.spec[0] is not None))
-    inner = dataclasses.replace(site, batch_rank=site.batch_rank - 1)
-    return [
-        versions.batch_type(aval, like)
-        for aval in _abstract_eval(*map(versions.sample_type, avals), site=inner)
-    ]
+def _traced_results(site: Site, avals: Avals) -> Avals:
+    return list(jax.make_jaxpr(site.reference)(*avals).out_avals)
 
 
 def add_batch_axis(args: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
@@ -143,10 +191,7 @@ def _batch(
     if all(dim is None for dim in dims):
         out = kernel_p.bind(*args, site=site)
         return out, [None] * len(out)
-    args = add_batch_axis(args, dims)
-    axes = frozenset().union(*map(versions.varying_mesh_axes, args))
-    site = dataclasses.replace(site, batch_rank=site.batch_rank + 1)
-    out = kernel_p.bind(*(versions.vary_over(x, axes) for x in args), site=site)
+    out = dataclasses.replace(site, batch_rank=site.batch_rank + 1).bind(*add_batch_axis(args, dims))
     return out, [0] * len(out)
 
 
@@ -160,27 +205,45 @@ def jvp_through(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequen
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
+def pull_back(
+    fn: Callable[..., Sequence[jax.Array]],
+    primals: Sequence[jax.Array],
+    moving: Sequence[int],
+    cotangents: dict[int, jax.Array],
+) -> list[jax.Array]:
+    """The cotangents of the moving operands, from those of some results."""
+
+    def chosen(*xs: jax.Array) -> list[jax.Array]:
+        results = fn(*(dict(zip(moving, xs)).get(i, x) for i, x in enumerate(primals)))
+        return [results[i] for i in cotangents]
+
+    return list(jax.vjp(chosen, *(primals[i] for i in moving))[1]([*cotangents.values()]))
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
     platform = versions.lowering_platform(ctx)
     split = "none" if site.local else versions.partitioning(ctx)
     if site.obstacle(platform, ctx.avals_in) or split == "unsupported":
         return mlir.lower_fun(site.without_kernel, multiple_results=True)(ctx, *args)
+    if rewritten := site.op.rewritten(site, ctx.avals_in):
+        return mlir.lower_fun(rewritten, multiple_results=True)(ctx, *args)
+    call, fingerprint = site.op.native(site) or (None, "")
     if split == "automatic":
         local = functools.partial(kernel_p.bind, site=dataclasses.replace(site, local=True))
-        sharded = partition.over_batch(local, site.batch_rank, ctx.avals_in, ctx.avals_out)
-        identity = (site, ctx.avals_in, ctx.avals_out, library.fingerprint(platform))
+        sharded = partition.over_batch(local, site.op.split_rank(site), ctx.avals_in, ctx.avals_out)
+        identity = (site, ctx.avals_in, ctx.avals_out, fingerprint, library.fingerprint(platform))
         return versions.lower_partitioned(sharded, ctx, args, repr(identity))
-    return jax.ffi.ffi_lowering(library.target(site.op.name, platform))(
-        ctx, *args, operands=" ".join(site.names)
-    )
+    if call:
+        return mlir.lower_fun(call, multiple_results=True)(ctx, *args)
+    target = library.target(site.op.name, platform)
+    return jax.ffi.ffi_lowering(target)(ctx, *args, operands=" ".join(site.names))
 
 
-kernel_p.def_abstract_eval(_abstract_eval)
+kernel_p.def_abstract_eval(lambda *avals, site: site.results(avals))
 versions.register_batching(kernel_p, _batch)
 versions.needs_devices_to_lower(kernel_p)
-ad.primitive_jvps[kernel_p] = lambda primals, tangents, *, site: jvp_through(
-    site.reference, primals, tangents
-)
+ad.primitive_jvps[kernel_p] = lambda primals, tangents, *, site: site.op.jvp(site, primals, tangents)
+ad.primitive_transposes[kernel_p] = lambda cotangents, *args, site: site.op.transpose(site, cotangents, *args)
 mlir.register_lowering(kernel_p, _lower)
 for _platform in library.PLATFORMS:
     # A rule of its own makes JAX lower for this platform separately in a multi-platform export.

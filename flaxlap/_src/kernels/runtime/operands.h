@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "flaxlap/_src/kernels/runtime/batched.h"
 #include "xla/ffi/api/ffi.h"
@@ -31,6 +32,7 @@ class Reader {
   Reader(const char* op, ffi::RemainingArgs args, ffi::RemainingRets results, std::string_view names,
          int first_result_rank)
       : op_(op), args_(args), results_(results), names_(names) {
+    if (first_result_rank == kAnyRank) return;
     auto first = results_.get<ffi::AnyBuffer>(0);
     if (!first.has_value()) {
       Fail("results", "are missing");
@@ -77,8 +79,23 @@ class Reader {
     return {};
   }
 
-  void Expect(bool condition, const char* name, const char* problem) {
+  // For a call with any number of buffers: the elements of the next one, and how many there are.
+  template <class U>
+  std::pair<U*, int64_t> NextOperand() {
+    auto buffer = args_.get<ffi::AnyBuffer>(args_read_++);
+    if (!Expect(buffer.has_value(), "an operand", "is missing")) return {};
+    return Flat<U>("an operand", buffer.value());
+  }
+
+  std::pair<T*, int64_t> NextResult() {
+    auto buffer = results_.get<ffi::AnyBuffer>(next_result_++);
+    if (!Expect(buffer.has_value(), "a result", "is missing")) return {};
+    return Flat<T>("a result", *buffer.value());
+  }
+
+  bool Expect(bool condition, const char* name, const char* problem) {
     if (!condition) Fail(name, problem);
+    return condition;
   }
 
   Batch batch() const { return batch_; }
@@ -106,6 +123,12 @@ class Reader {
   static constexpr ffi::DataType TypeOf() {
     if (std::is_same_v<U, const int32_t>) return ffi::S32;
     return sizeof(U) == 1 ? ffi::PRED : sizeof(U) == 4 ? ffi::F32 : ffi::F64;
+  }
+
+  template <class U>
+  std::pair<U*, int64_t> Flat(const char* name, ffi::AnyBuffer buffer) {
+    if (!Expect(buffer.element_type() == TypeOf<const U>(), name, "has the wrong dtype")) return {};
+    return {static_cast<U*>(buffer.untyped_data()), buffer.element_count()};
   }
 
   template <class U>

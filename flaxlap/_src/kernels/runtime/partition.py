@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -15,8 +16,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 def over_batch(
     call: Callable[..., Any], batch_rank: int, operands: Sequence[Any], results: Sequence[Any]
 ) -> Callable[..., Any]:
-    """`call`, run on each device's part of the first `batch_rank` axes."""
-    batch = results[0].shape[:batch_rank]
+    """`call`, run on each device's part of the first `batch_rank` axes.
+
+    A result of size 1 along such an axis is a sum along it.
+    """
+    batch = jax.lax.broadcast_shapes(*(aval.shape[:batch_rank] for aval in operands))
 
     def is_batch(aval: Any, axis: int) -> bool:
         return axis < batch_rank and aval.shape[axis] == batch[axis]
@@ -38,7 +42,19 @@ def over_batch(
         return tuple(call(*args))
 
     def partition(mesh: Any, args: Sequence[Any], _: Any) -> tuple[Any, ...]:
-        return mesh, local, shardings(mesh, args, results), shardings(mesh, args, operands)
+        inputs, outputs = shardings(mesh, args, operands), shardings(mesh, args, results)
+        split = frozenset().union(*map(_mesh_axes, inputs))
+
+        def summed(*args: jax.Array) -> tuple[jax.Array, ...]:
+            others = [
+                tuple(name for name in mesh.axis_names if name in split - _mesh_axes(own)) for own in outputs
+            ]
+            parts = local(*args)
+            # Under an explicit mesh, JAX would put sharding constraints into the reduction.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return tuple(map(jax.lax.psum, parts, others))
+
+        return mesh, summed, outputs, inputs
 
     factors = [
         [f"batch{axis}" if is_batch(aval, axis) else f"own{i}_{axis}" for axis in range(aval.ndim)]
@@ -54,6 +70,10 @@ def over_batch(
         need_replication_factors=tuple(name for names in factors for name in names if name.startswith("own")),
     )
     return lambda *args: sharded(args)
+
+
+def _mesh_axes(sharding: NamedSharding) -> frozenset[str]:
+    return frozenset(jax.tree.leaves(tuple(sharding.spec)))
 
 
 def _unpacked(mesh: Any, local: Callable[..., Any], results: Any, operands: Any) -> tuple[Any, ...]:

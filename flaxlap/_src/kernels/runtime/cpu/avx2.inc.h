@@ -30,3 +30,6 @@ FLAXLAP_INLINE void StorePart(float* to, __m256 v, int lanes) {
 FLAXLAP_INLINE void StorePart(double* to, __m256d v, int lanes) {
   StorePart(reinterpret_cast<float*>(to), _mm256_castpd_ps(v), 2 * lanes);
 }
+
+FLAXLAP_INLINE __m256 Sqrt(__m256 v) { return _mm256_sqrt_ps(v); }
+FLAXLAP_INLINE __m256d Sqrt(__m256d v) { return _mm256_sqrt_pd(v); }

@@ -19,4 +19,6 @@ FLAXLAP_INLINE void StorePart(float* to, __m512 v, int lanes) {
 FLAXLAP_INLINE void StorePart(double* to, __m512d v, int lanes) {
   _mm512_mask_storeu_pd(to, (1u << lanes) - 1, v);
 }
+FLAXLAP_INLINE __m512 Sqrt(__m512 v) { return _mm512_sqrt_ps(v); }
+FLAXLAP_INLINE __m512d Sqrt(__m512d v) { return _mm512_sqrt_pd(v); }
 #endif

@@ -23,11 +23,16 @@ struct Work {
   }
 };
 
+// An op may overload this, to work on what all its tasks have left.
+template <class Call>
+void Finish(const Call&) {}
+
 // Finished by whichever thread ends the last task, so that no thread ever waits for another.
 template <class Call>
 struct Job {
   Call call;
   void (*kernel)(const Call&, Tasks&);
+  void (*finish)(const Call&);
   int64_t count;
   Shares shares;
   std::atomic<int64_t> done{0};
@@ -49,6 +54,7 @@ struct Job {
       promise.SetError(
           ffi::Error(ffi::ErrorCode::kResourceExhausted, "flaxlap: no memory for a kernel's scratch space"));
     } else {
+      finish(call);
       promise.SetAvailable();
     }
   }
@@ -56,8 +62,8 @@ struct Job {
 
 template <class T, class Call>
 ffi::Future Launch(const char* op, std::array<void (*)(const Call&, Tasks&), 3> kernels,
-                   Work (*divide)(Call&, int64_t threads), ffi::ThreadPool pool, ffi::RemainingArgs args,
-                   ffi::RemainingRets results, std::string_view names) {
+                   Work (*divide)(Call&, int64_t threads), void (*finish)(const Call&), ffi::ThreadPool pool,
+                   ffi::RemainingArgs args, ffi::RemainingRets results, std::string_view names) {
   constexpr int64_t kRangesPerThread = 8;
   auto job = std::make_shared<Job<Call>>();
   ffi::Future future(job->promise);
@@ -72,6 +78,7 @@ ffi::Future Launch(const char* op, std::array<void (*)(const Call&, Tasks&), 3> 
   const int64_t threads = work.Threads(available);
   const int64_t grains = std::max<int64_t>(1, work.tasks / (threads * kRangesPerThread * work.grain));
   job->kernel = kernels[ChosenInstructionSet()];
+  job->finish = finish;
   job->count = work.tasks;
   job->shares = Shares(work.tasks, threads, threads == 1 ? work.tasks : grains * work.grain);
   for (int64_t i = 1; i < threads; ++i) pool.Schedule([job] { job->Help(); });
@@ -83,29 +90,30 @@ ffi::Future Launch(const char* op, std::array<void (*)(const Call&, Tasks&), 3> 
 
 // Exports flaxlap_<op>, which reads a Call<float> or Call<double>. Divide(call, threads) gives its Work, and
 // each thread then calls Run(call, tasks).
-#define FLAXLAP_CPU_HANDLER(op, Call)                                                                      \
-  template <class T>                                                                                       \
-  static xla::ffi::Future Launch_##op(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs args,             \
-                                      xla::ffi::RemainingRets results, std::string_view names) {           \
-    using namespace flaxlap::cpu;                                                                          \
-    return Launch<T, Call<T>>(                                                                             \
-        #op,                                                                                               \
-        {[](const Call<T>& call, Tasks& tasks) { portable::Run(call, tasks); },                            \
-         [](const Call<T>& call, Tasks& tasks) { avx2::Run(call, tasks); },                                \
-         [](const Call<T>& call, Tasks& tasks) { avx512::Run(call, tasks); }},                             \
-        [](Call<T>& call, int64_t threads) { return Divide(call, threads); }, pool, args, results, names); \
-  }                                                                                                        \
-  static xla::ffi::Future Handle_##op(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs args,             \
-                                      xla::ffi::RemainingRets results, std::string_view names) {           \
-    return (flaxlap::IsDouble(results) ? Launch_##op<double> : Launch_##op<float>)(pool, args, results,    \
-                                                                                   names);                 \
-  }                                                                                                        \
-  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* flaxlap_##op(XLA_FFI_CallFrame*);       \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(flaxlap_##op, Handle_##op,                                                 \
-                                xla::ffi::Ffi::Bind()                                                      \
-                                    .Ctx<xla::ffi::ThreadPool>()                                           \
-                                    .RemainingArgs()                                                       \
-                                    .RemainingRets()                                                       \
+#define FLAXLAP_CPU_HANDLER(op, Call)                                                                   \
+  template <class T>                                                                                    \
+  static xla::ffi::Future Launch_##op(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs args,          \
+                                      xla::ffi::RemainingRets results, std::string_view names) {        \
+    using namespace flaxlap::cpu;                                                                       \
+    return Launch<T, Call<T>>(                                                                          \
+        #op,                                                                                            \
+        {[](const Call<T>& call, Tasks& tasks) { portable::Run(call, tasks); },                         \
+         [](const Call<T>& call, Tasks& tasks) { avx2::Run(call, tasks); },                             \
+         [](const Call<T>& call, Tasks& tasks) { avx512::Run(call, tasks); }},                          \
+        [](Call<T>& call, int64_t threads) { return Divide(call, threads); },                           \
+        [](const Call<T>& call) { Finish(call); }, pool, args, results, names);                         \
+  }                                                                                                     \
+  static xla::ffi::Future Handle_##op(xla::ffi::ThreadPool pool, xla::ffi::RemainingArgs args,          \
+                                      xla::ffi::RemainingRets results, std::string_view names) {        \
+    return (flaxlap::IsDouble(results) ? Launch_##op<double> : Launch_##op<float>)(pool, args, results, \
+                                                                                   names);              \
+  }                                                                                                     \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* flaxlap_##op(XLA_FFI_CallFrame*);    \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(flaxlap_##op, Handle_##op,                                              \
+                                xla::ffi::Ffi::Bind()                                                   \
+                                    .Ctx<xla::ffi::ThreadPool>()                                        \
+                                    .RemainingArgs()                                                    \
+                                    .RemainingRets()                                                    \
                                     .Attr<std::string_view>("operands"))
 
 #endif  // FLAXLAP_KERNELS_CPU_HANDLER_H_

@@ -1,0 +1,47 @@
+"""Any jaxpr of matrix products and elementwise code, run on tiles of samples that stay in cache.
+
+jaxprs       what to run: the work of one sample, its backward pass, and the values saved between them
+translation  jaxpr -> rows, with primitives
+schedule     rows -> stages
+assembly     stages -> the program that cpu.inc.h interprets
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+from flaxlap._src import versions
+from flaxlap._src.kernels.fused import jaxprs
+from flaxlap._src.kernels.fused.forward import Fused
+from flaxlap._src.kernels.runtime.op import Site
+
+Results = TypeVar("Results")
+
+
+def fused(kernels: str, fn: Callable[..., Results], *samples: object) -> Results | str:
+    """fn(*samples) as one kernel call, or the reason why it cannot be one.
+
+    `fn` maps pytrees of arrays to a pytree of floats. The arguments should be what differs between the
+    samples of a `vmap`, and the matrices should be among what `fn` closes over. Anything else is right too,
+    but may be left to XLA and to the ops that `fn` calls, as is a call with no `vmap` around it.
+    """
+    if kernels == "xla":
+        return 'kernels="xla"'
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*samples)
+    if traced.effects:
+        return "a side effect"
+    jaxpr, constants = versions.hoist_constants(traced)
+    jaxpr, operands = versions.prune(jaxpr), [*constants, *jax.tree.leaves(samples)]
+    if not all(isinstance(var.aval.size, int) for var in jaxpr.jaxpr.invars):
+        return "an array of unknown size"
+    if versions.holds(jaxpr, *jaxprs.RULES) and any(map(versions.varying_mesh_axes, operands)):
+        return "a custom rule inside shard_map"
+    flat, held = versions.hoist_constants(jaxprs.flattened(jaxpr, jaxprs.CALLS + jaxprs.KERNELS))
+    op = Fused(flat, unfused=lambda *args: jaxprs.evaluate(jaxpr, *args[len(held) :]))
+    shared = tuple(i < len(held) + len(constants) for i in range(len(op.operands)))
+    if refusal := op.settled(shared)[1].compiled.refusal:
+        return refusal
+    results = Site(op, op.operands, kernels).bind(*held, *operands)
+    tree: Results = jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return tree

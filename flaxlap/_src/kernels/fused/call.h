@@ -1,0 +1,116 @@
+// The buffers of one call of the fused op, and the layout of its program, which assembly.py writes.
+#ifndef FLAXLAP_KERNELS_FUSED_CALL_H_
+#define FLAXLAP_KERNELS_FUSED_CALL_H_
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "flaxlap/_src/kernels/runtime/batched.h"
+
+namespace flaxlap {
+
+// The arrays that a program addresses. The call's operands follow these, and then its results.
+enum Array : int32_t { kScratch, kTotals, kFirstOperand };
+
+enum Opcode : int32_t { kChunks, kSum, kFunction, kMove, kReduce, kPack, kProduct, kOuter };
+
+enum Function : int32_t {
+  kDiv,
+  kMax,
+  kMin,
+  kPow,
+  kAtan2,
+  kEq,
+  kNe,
+  kLt,
+  kLe,
+  kSelect,
+  kClearBits,
+  kAbs,
+  kSign,
+  kIsFinite,
+  kSqrt,
+  kRsqrt,
+  kExp,
+  kExpm1,
+  kLog,
+  kLog1p,
+  kTanh,
+  kLogistic,
+  kSin,
+  kCos,
+  kErf,
+  kErfc,
+};
+
+// Followed by an Extent for each operand and result, by the Deliveries, and by the instructions.
+struct ProgramHeader {
+  int32_t tile, chunk;  // in samples: how many go through a product together, and through elementwise code
+  int32_t scratch, totals;  // in elements, for each thread
+  int32_t cost;             // of a sample, in multiply-adds
+  int32_t operands, results, deliveries;
+  int32_t setup, body;  // in words: what a thread runs once, and on each tile
+};
+
+struct Extent {
+  int32_t size;        // of one sample, or of the whole array
+  int32_t per_sample;  // or else shared by the samples, or summed over them
+};
+
+// Adds a block of the totals to a result that is summed over the samples.
+struct Delivery {
+  int32_t offset, pitch, rows, columns;
+  int32_t result, start, row_step, column_step;
+};
+
+template <class T>
+struct FusedCall {
+  static constexpr int kFirstResultRank = kAnyRank;
+  int64_t samples = 0;
+  const ProgramHeader* header = nullptr;
+  const Extent* extents = nullptr;
+  const Delivery* deliveries = nullptr;
+  const int32_t* code = nullptr;
+  const T* constants = nullptr;
+  std::vector<T*> arrays;  // the operands, then the results
+
+  // Each group of samples has totals of its own, which are added in order: the results do not depend on
+  // which thread took a group.
+  int64_t groups = 1;
+  std::unique_ptr<T[]> group_totals;
+
+  T* TotalsOf(int64_t group) const {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(group_totals.get());
+    return reinterpret_cast<T*>((address + 63) / 64 * 64) + group * header->totals;
+  }
+
+  void MakeTotals() { group_totals.reset(new T[groups * header->totals + 64 / sizeof(T)]); }
+
+  template <class Reader>
+  void Read(Reader& in) {
+    constexpr int64_t kHeader = sizeof(ProgramHeader) / 4;
+    const auto [words, length] = in.template NextOperand<int32_t>();
+    constants = in.template NextOperand<T>().first;
+    if (!in.Expect(length >= kHeader, "program", "has no header")) return;
+    header = reinterpret_cast<const ProgramHeader*>(words);
+    const int64_t count = header->operands + header->results;
+    const int64_t start = kHeader + (count * sizeof(Extent) + header->deliveries * sizeof(Delivery)) / 4;
+    if (!in.Expect(length == start + header->setup + header->body, "program", "has the wrong length")) return;
+    extents = reinterpret_cast<const Extent*>(header + 1);
+    deliveries = reinterpret_cast<const Delivery*>(extents + count);
+    code = words + start;
+    for (int64_t i = 0; i < count; ++i) {
+      const auto [data, size] = i < header->operands ? in.template NextOperand<T>() : in.NextResult();
+      if (extents[i].per_sample && !samples) samples = size / extents[i].size;
+      in.Expect(size == extents[i].size * (extents[i].per_sample ? samples : 1), "an array",
+                "has the wrong size");
+      arrays.push_back(data);
+    }
+    samples = std::max<int64_t>(samples, 1);
+  }
+};
+
+}  // namespace flaxlap
+
+#endif  // FLAXLAP_KERNELS_FUSED_CALL_H_

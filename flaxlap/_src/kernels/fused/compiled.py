@@ -1,0 +1,76 @@
+"""A jaxpr compiled for the kernel, and the call that runs it."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from flaxlap._src import versions
+from flaxlap._src.kernels.fused import jaxprs
+from flaxlap._src.kernels.fused.assembly import Extent, Program, assemble
+from flaxlap._src.kernels.fused.rows import Inexpressible
+from flaxlap._src.kernels.fused.schedule import schedule
+from flaxlap._src.kernels.fused.translation import translate
+from flaxlap._src.kernels.runtime import library
+from flaxlap._src.versions import Jaxpr
+
+
+class Compiled:
+    """`shared` marks the operands that all samples have in common, and `summed` the results to add up."""
+
+    def __init__(self, jaxpr: Jaxpr, shared: Sequence[bool], summed: Sequence[bool]) -> None:
+        jaxpr, self._constants = versions.hoist_constants(jaxpr)
+        self._read, self._summed = jaxprs.is_read(jaxpr), summed
+        self._shared = list(itertools.compress([True] * len(self._constants) + [*shared], self._read))
+        inputs = list(itertools.compress(jaxpr.jaxpr.invars, self._read))
+        self._jaxpr = versions.rewired(jaxpr, inputs, jaxpr.jaxpr.eqns, jaxpr.jaxpr.outvars)
+
+    @functools.cached_property
+    def _program(self) -> Program | str:
+        jaxpr, dtypes = self._jaxpr, {aval.dtype for aval in self._jaxpr.out_avals}
+        if dtypes not in ({np.dtype("float32")}, {np.dtype("float64")}):
+            return "dtype " + " and ".join(sorted(map(str, dtypes)))
+        if not all(isinstance(aval.size, int) and aval.size for aval in [*jaxpr.in_avals, *jaxpr.out_avals]):
+            return "an array that is empty or of unknown size"
+        (dtype,) = dtypes
+        operands = [Extent(aval.size, not shared) for aval, shared in zip(jaxpr.in_avals, self._shared)]
+        results = [Extent(aval.size, not summed) for aval, summed in zip(jaxpr.out_avals, self._summed)]
+        try:
+            return assemble(
+                schedule(*translate(jaxpr, dtype, self._shared, self._summed)), dtype, operands, results
+            )
+        except Inexpressible as reason:
+            return str(reason)
+
+    @property
+    def refusal(self) -> str | None:
+        return self._program if isinstance(self._program, str) else None
+
+    @property
+    def fingerprint(self) -> str:
+        assert isinstance(self._program, Program)
+        return hashlib.sha256(
+            b"".join(np.asarray(x).tobytes() for x in [*self._program, *self._constants])
+        ).hexdigest()
+
+    def __call__(self, batch_rank: int, *args: jax.Array) -> Sequence[jax.Array]:
+        assert isinstance(self._program, Program)
+        batch = batch_shape(args, batch_rank)
+        results = [
+            jax.ShapeDtypeStruct(((1,) * batch_rank if summed else batch) + aval.shape, aval.dtype)
+            for aval, summed in zip(self._jaxpr.out_avals, self._summed)
+        ]
+        call = jax.ffi.ffi_call(library.target("fused", "cpu"), results)
+        operands = itertools.compress([*self._constants, *args], self._read)
+        return call(*self._program, *(x.astype(results[0].dtype) for x in operands), operands="program")
+
+
+def batch_shape(arrays: Sequence[jax.Array | jax.core.ShapedArray], rank: int) -> tuple[int, ...]:
+    return jax.lax.broadcast_shapes(*(x.shape[:rank] for x in arrays))
+
+
+def is_shared(x: jax.Array | jax.core.ShapedArray, rank: int) -> bool:
+    return x.shape[:rank] == (1,) * rank

@@ -1,0 +1,135 @@
+"""The op that runs a jaxpr on each sample of a batch."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap._src import versions
+from flaxlap._src.kernels.fused import gradients, jaxprs
+from flaxlap._src.kernels.fused.compiled import Compiled, batch_shape, is_shared
+from flaxlap._src.kernels.runtime.op import Avals, Op, Pair, Site, Tangent, jvp_through, positional
+from flaxlap._src.versions import Jaxpr
+
+# An operand that only some vmaps share is copied for each sample, if it has at most so many elements.
+_MOST_REPEATED = 512
+
+
+class Fused(Op):
+    """Until it is lowered or differentiated, the op does not know which operands the samples share.
+
+    It then rewrites itself: XLA does the work that is the same for all, and a settled op, which has `shared`,
+    does the rest. `unfused` is the same function, but may call other ops.
+    """
+
+    def __init__(
+        self,
+        jaxpr: Jaxpr,
+        shared: tuple[bool, ...] | None = None,
+        unfused: Callable[..., Sequence[jax.Array]] | None = None,
+    ) -> None:
+        names, reference = positional(functools.partial(jaxprs.evaluate, jaxpr), len(jaxpr.in_avals))
+        _, composition = positional(unfused or functools.partial(jaxprs.evaluate, jaxpr), len(names))
+        super().__init__("fused", names, reference, {}, lambda _, **operands: composition(**operands))
+        self.jaxpr, self.shared = jaxpr, shared
+        self.settled = functools.cache(self._settled)
+
+    def _settled(self, shared: tuple[bool, ...]) -> tuple[Jaxpr, "Fused", list[int]]:
+        common, rest, own = jaxprs.without_shared_work(self.jaxpr, shared)
+        return common, Fused(rest, (True,) * len(common.out_avals) + (False,) * len(own)), own
+
+    def inlined(self) -> Jaxpr:
+        return jaxprs.flattened(self.jaxpr, jaxprs.EVERYTHING)
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        assert self.shared is not None
+        return Compiled(self.inlined(), self.shared, [False] * len(self.jaxpr.out_avals))
+
+    def _fits(self, site: Site, avals: Avals) -> bool:
+        rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
+        return self.shared is not None and all(
+            is_shared(aval, rank) if shared else aval.shape[:rank] == batch
+            for aval, shared in zip(avals, self.shared)
+        )
+
+    def refusal(self, site: Site, platform: str, avals: Avals) -> str | None:
+        shared = tuple(is_shared(aval, site.batch_rank) for aval in avals)
+        if platform != "cpu":
+            return f"no {platform} kernel"
+        if self._fits(site, avals):
+            return self.compiled.refusal
+        if all(shared) or any(aval.size == 0 for aval in avals):
+            return "no batch"
+        rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
+        repeated = [
+            aval for aval, is_common in zip(avals, shared) if not is_common and aval.shape[:rank] != batch
+        ]
+        if any(math.prod(aval.shape[rank:]) > _MOST_REPEATED for aval in repeated):
+            return "a large operand that only some of the vmaps share"
+        return self.settled(shared)[1].compiled.refusal
+
+    def rewritten(self, site: Site, avals: Avals) -> Callable[..., Sequence[jax.Array]] | None:
+        if self._fits(site, avals):
+            return None
+        rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
+        shared = tuple(is_shared(aval, rank) for aval in avals)
+        common, rest, own = self.settled(shared)
+
+        def run(*args: jax.Array) -> Sequence[jax.Array]:
+            handed = jaxprs.evaluate(
+                common, *(x.reshape(x.shape[rank:]) for x, is_common in zip(args, shared) if is_common)
+            )
+            operands = [jnp.expand_dims(x, range(rank)) for x in handed]
+            operands += [jnp.broadcast_to(args[i], batch + args[i].shape[rank:]) for i in own]
+            return Site(rest, rest.operands, site.kernels, rank).bind(*operands)
+
+        return run
+
+    def native(self, site: Site) -> tuple[Callable[..., Sequence[jax.Array]], str]:
+        return functools.partial(self.compiled, site.batch_rank), self.compiled.fingerprint
+
+    def results(self, avals: Avals) -> Avals:
+        return [versions.typed_like(aval, avals[0]) for aval in self.jaxpr.out_avals]
+
+    def jvp(self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
+        avals = [*map(jax.typeof, primals)]
+        if not gradients.is_worthwhile(site, avals):
+            return jvp_through(site.without_kernel, primals, tangents)
+        if rewritten := self.rewritten(site, avals):
+            return jvp_through(rewritten, primals, tangents)
+
+        def saving(saved: Sequence[int]) -> Site:
+            return dataclasses.replace(site, op=_Saving(self, saved))
+
+        return gradients.jvp_with_native_transpose(site, self.jaxpr, primals, tangents, saving)
+
+
+class _Saving(Fused):
+    """Also returns the values that a backward pass reads. Nothing uses their derivatives."""
+
+    def __init__(self, op: Fused, saved: Sequence[int]) -> None:
+        self._flat = jaxprs.saving(op.jaxpr, saved)  # has lost the custom rules
+
+        def both(*args: jax.Array) -> list[jax.Array]:
+            results = jaxprs.evaluate(op.jaxpr, *args)
+            return results + jaxprs.evaluate(self._flat, *jax.lax.stop_gradient(args))[len(results) :]
+
+        super().__init__(jaxprs.traced(both, jaxprs.types(op.jaxpr.in_avals)), op.shared)
+
+    def inlined(self) -> Jaxpr:
+        return self._flat
+
+    def jvp(self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
+        return jvp_through(site.reference, primals, tangents)
+
+    def rewritten(self, site: Site, avals: Avals) -> None:
+        return None
+
+    def refusal(self, site: Site, platform: str, avals: Avals) -> str | None:
+        return (
+            super().refusal(site, platform, avals) if self._fits(site, avals) else "a vmap around a gradient"
+        )

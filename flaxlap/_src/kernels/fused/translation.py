@@ -1,0 +1,248 @@
+"""From the jaxpr of one sample to a graph of rows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from jax.extend.core import Literal, Var
+
+from flaxlap._src import versions
+from flaxlap._src.kernels.fused.primitives import MOVES, Elementwise
+from flaxlap._src.kernels.fused.rows import (
+    Block,
+    Elements,
+    Inexpressible,
+    Results,
+    Row,
+    Rows,
+    block_of,
+    is_in_rows,
+)
+from flaxlap._src.versions import Equation, Jaxpr
+
+_MAX_ELEMENTS = 1 << 24
+_EXTREMES = {"reduce_max": "max", "reduce_min": "min", "reduce_or": "max", "reduce_and": "min"}
+
+
+def knows(name: str) -> bool:
+    others = ("bitcast_convert_type", "convert_element_type", "dot_general", "reduce_sum", *_EXTREMES)
+    return name in MOVES or name in others or Elementwise.has(name)
+
+
+def is_view(eqn: Equation) -> bool:
+    """Whether the result has each element of the operand once."""
+    names = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "reduce_sum")
+    return eqn.primitive.name in names and eqn.invars[0].aval.size == eqn.outvars[0].aval.size
+
+
+def _grouped(x: Elements, *groups: Sequence[int]) -> Elements:
+    """x with one axis for each group of its axes."""
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
+
+
+def _others(x: Elements, *groups: Sequence[int]) -> list[int]:
+    return [axis for axis in range(x.ndim) if not any(axis in group for group in groups)]
+
+
+def _feature_axis(*arrays: Elements) -> int:
+    """The longest axis that runs along a row in one of the arrays, or else the last."""
+    shape = arrays[0].shape
+    along = [
+        axis
+        for axis, size in enumerate(shape)
+        if size > 1
+        and any(x[(0,) * axis + (1,) + (0,) * (x.ndim - axis - 1)] - x.flat[0] == 1 for x in arrays)
+    ]
+    return max(along, key=lambda axis: (shape[axis], axis), default=len(shape) - 1)
+
+
+def _factors(eqn: Equation, left: Elements, right: Elements) -> list[Elements]:
+    """The operands of a dot_general, as [batch, free, contracted]."""
+    sides = zip((left, right), *eqn.params["dimension_numbers"])
+    return [_grouped(x, batch, _others(x, batch, inner), inner) for x, inner, batch in sides]
+
+
+class _Translation:
+    def __init__(self, dtype: np.dtype) -> None:
+        self.rows, self.results, self._dtype = Rows(), Results([], [], []), dtype
+
+    def apply(self, eqn: Equation, args: list[Elements]) -> Sequence[Elements]:
+        name, out = eqn.primitive.name, eqn.outvars[0].aval
+        if not knows(name) or not versions.is_jax_primitive(eqn.primitive):
+            raise Inexpressible(f"the primitive {name}")
+        if not all(0 < var.aval.size <= _MAX_ELEMENTS for var in eqn.outvars):
+            raise Inexpressible("an array that is empty or very large")
+        if name in MOVES and out.dtype in (self._dtype, bool):
+            moved = MOVES[name](*args, **eqn.params)
+            return list(map(np.asarray, moved if eqn.primitive.multiple_results else [moved]))
+        if (bits := self._on_bits(eqn, args)) is not None:
+            return [bits]
+        if out.dtype not in (self._dtype, bool):
+            raise Inexpressible(f"{name} in {out.dtype}")
+        if name == "convert_element_type":
+            return [self._map("ne", args[0], self.literal(0)) if out.dtype == bool else args[0]]
+        if name == "dot_general":
+            return [self._dot(*_factors(eqn, *args)).reshape(out.shape)]
+        if name == "reduce_sum":
+            return [self._sum(args[0], eqn.params["axes"]).reshape(out.shape)]
+        if name in _EXTREMES:
+            return [self._fold(_EXTREMES[name], args[0], eqn.params["axes"]).reshape(out.shape)]
+        return [self._map(name, *args, **({"y": eqn.params["y"]} if name == "integer_pow" else {}))]
+
+    def _on_bits(self, eqn: Equation, args: list[Elements]) -> Elements | None:
+        """Integers hold only a float's bits, and may lose the low ones, as in JAX's derivative of erfc."""
+        name, first, last = eqn.primitive.name, eqn.invars[0], eqn.invars[-1]
+        before, after = first.aval.dtype, eqn.outvars[0].aval.dtype
+        whole = np.dtype(f"i{self._dtype.itemsize}")
+        if (
+            name == "bitcast_convert_type"
+            and {before, after} == {self._dtype, whole}
+            and isinstance(first, Var)
+        ):
+            return args[0]
+        if name == "and" and after == whole and isinstance(last, Literal) and math.frexp(last.val)[0] == -0.5:
+            return self._map("clear_bits", args[0], self.literal(-last.val))
+        if name == "bitcast_convert_type" or (before not in (self._dtype, bool) and isinstance(first, Var)):
+            raise Inexpressible(f"{name} of {before}")
+        return None
+
+    def literal(self, value: float) -> Elements:
+        return np.array(self.rows.constant(float(value)) << 32)
+
+    def _map(self, name: str, *args: Elements, **params: int) -> Elements:
+        arrays = np.broadcast_arrays(*(x[None] for x in args))
+        axis = _feature_axis(*arrays)
+        arrays = tuple(np.moveaxis(x, axis, -1) for x in arrays)
+        width = arrays[0].shape[-1]
+        math = Elementwise(self.rows, width)
+        inputs = zip(*(self.rows.of(x.reshape(-1, width)) for x in arrays))
+        out = self.rows.elements([math.apply(name, *rows, **params) for rows in inputs], width)
+        return np.moveaxis(out.reshape(arrays[0].shape), -1, axis)[0, ...]
+
+    def _sum(self, x: Elements, axes: Sequence[int]) -> Elements:
+        if not axes:
+            return x
+        axis = _feature_axis(x)
+        kept = _others(x, axes, [axis])
+        lines = _grouped(x, kept, [other for other in axes if other != axis], [axis])
+        width = lines.shape[2]
+        sums = [self.rows.sum(width, [(1.0, (row,)) for row in self.rows.of(part)]) for part in lines]
+        if axis in axes:
+            sums = (
+                [self.rows.function("reduce", 1, self.rows.sized(row, width)) for row in sums]
+                if width > 1
+                else sums
+            )
+            return self.rows.elements(sums, 1)
+        out = self.rows.elements(sums, width).reshape([*(x.shape[other] for other in kept), width])
+        return np.moveaxis(out, -1, sum(other < axis for other in kept))
+
+    def _fold(self, name: str, x: Elements, axes: Sequence[int]) -> Elements:
+        x = _grouped(x, _others(x, axes), axes)
+        while (size := x.shape[1]) > 1:
+            x = self._map(name, x[:, : (size + 1) // 2], x[:, size // 2 :])
+        return x
+
+    def _matrix(self, x: Elements) -> Block | None:
+        block = block_of(x)
+        usable = block and self.rows.all[block.array].kind == "operand" and self.rows.shared[block.array]
+        return block if usable else None
+
+    def _dot(self, left: Elements, right: Elements) -> Elements:
+        for lines, other in (left, right), (right, left):
+            matrices = [block for x in other if (block := self._matrix(x.T))]
+            if len(matrices) == len(other) and all(map(is_in_rows, lines)):
+                products = [
+                    self.rows.product(row, m) for x, m in zip(lines, matrices) for row in self.rows.of(x)
+                ]
+                out = self.rows.elements(products, other.shape[1]).reshape(len(lines), -1, other.shape[1])
+                return out if lines is left else out.mT
+        if min(left.shape[1], right.shape[1], left.shape[2]) > 32:
+            raise Inexpressible("a product of two matrices that both differ between samples")
+        return self._sum(self._map("mul", left[:, :, None], right[:, None]), [3])
+
+    def add_outer(self, eqn: Equation, args: list[Elements], places: Elements) -> bool:
+        """Sums a dot_general over the samples as outer products, if it is such a sum."""
+        left, right = (x.mT for x in _factors(eqn, *args))
+        blocks = [block for x in places.reshape(len(left), left.shape[2], -1) if (block := block_of(x))]
+        if len(blocks) < len(left) or not all(map(is_in_rows, [*left, *right])):
+            return False
+        for block, a, b in zip(blocks, left, right):
+            for pair in zip(self.rows.of(a), self.rows.of(b)):
+                if 0 not in map(self.rows.value_of, pair):
+                    first, second = map(self.rows.sized, pair, (block.rows, block.columns))
+                    self.results.outers.append((block, first, second))
+        return True
+
+    def add_totals(self, x: Elements, places: Elements) -> None:
+        axis = _feature_axis(x[None])
+        x, places = (np.moveaxis(y[None], axis, -1).reshape(-1, y[None].shape[axis]) for y in (x, places))
+        for row, line in zip(self.rows.of(x), places):
+            if not (block := block_of(line[None])):
+                raise Inexpressible("a gradient with scattered elements")
+            if self.rows.value_of(row) != 0:
+                self.results.totals.append((block, self.rows.sized(row, len(line))))
+
+
+def _elements(number: int, shape: Sequence[int]) -> Elements:
+    return ((number << 32) + np.arange(math.prod(shape))).reshape(shape)
+
+
+def _places_of_sums(jaxpr: Jaxpr, summed: Sequence[bool]) -> tuple[dict[Var, list[Elements]], set[Var]]:
+    """The places in the summed results to which variables are added, and the variables that are read."""
+    places: dict[Var, list[Elements]] = {}
+    read = set(versions.variables([var for var, is_sum in zip(jaxpr.jaxpr.outvars, summed) if not is_sum]))
+    for i, var in enumerate(jaxpr.jaxpr.outvars):
+        if summed[i] and not isinstance(var, Literal):
+            places.setdefault(var, []).append(_elements(i, var.aval.shape))
+    for eqn in reversed(jaxpr.jaxpr.eqns):
+        out, inputs = eqn.outvars[0], versions.variables(eqn.invars)
+        if out in places and out not in read and inputs == eqn.invars:
+            if eqn.primitive.name == "add_any":
+                for var in inputs:
+                    places.setdefault(var, []).extend(places[out])
+                del places[out]
+            elif is_view(eqn) and eqn.primitive.name != "reduce_sum":
+                order = np.ravel(MOVES[eqn.primitive.name](_elements(0, inputs[0].aval.shape), **eqn.params))
+                back = np.argsort(order, kind="stable").reshape(inputs[0].aval.shape)
+                places.setdefault(inputs[0], []).extend(np.asarray(x.ravel()[back]) for x in places.pop(out))
+        if any(var in read or var in places for var in eqn.outvars):
+            read.update(inputs)
+    return places, read
+
+
+def translate(
+    jaxpr: Jaxpr, dtype: np.dtype, shared: Sequence[bool], summed: Sequence[bool]
+) -> tuple[Rows, Results]:
+    """`shared` marks the operands that all samples have in common, and `summed` the results to add up."""
+    state = _Translation(dtype)
+    values: dict[Var, Elements] = {}
+    for i, var in enumerate(jaxpr.jaxpr.invars):
+        if var.aval.dtype not in (dtype, bool) or not 0 < var.aval.size <= _MAX_ELEMENTS:
+            raise Inexpressible(f"an operand of type {var.aval.str_short()}")
+        values[var] = _elements(
+            state.rows.add(Row("operand", var.aval.size, operand=i), shared[i]), var.aval.shape
+        )
+
+    def value(atom: Var | Literal) -> Elements:
+        if not isinstance(atom, Literal):
+            return values[atom]
+        return np.broadcast_to(state.literal(atom.val), atom.aval.shape)
+
+    places, read = _places_of_sums(jaxpr, summed)
+    for eqn in jaxpr.jaxpr.eqns:
+        out = eqn.outvars[0]
+        if eqn.primitive.name == "dot_general" and out in places:
+            places[out] = [x for x in places[out] if not state.add_outer(eqn, [*map(value, eqn.invars)], x)]
+        if any(var in read or places.get(var) for var in eqn.outvars):
+            values.update(zip(eqn.outvars, state.apply(eqn, [*map(value, eqn.invars)])))
+    for var, targets in places.items():
+        for target in targets:
+            state.add_totals(values[var], target)
+    for i, atom in enumerate(jaxpr.jaxpr.outvars):
+        if not summed[i]:
+            state.results.stores.extend((i, run) for run in state.rows.runs(value(atom).ravel()))
+        elif isinstance(atom, Literal):
+            state.add_totals(value(atom), _elements(i, ()))
+    return state.rows, state.results
