@@ -1,7 +1,8 @@
 import importlib
 
 from flaxlap._src import versions
-from flaxlap._src.interpret import registry
+from flaxlap._src.interpret.context import RULES
+from flaxlap._src.passes import families
 from tests.out_of_scope import OUT_OF_SCOPE
 
 
@@ -15,5 +16,6 @@ def test_every_primitive_is_handled_or_declared():
         importlib.import_module(module)
     names = {primitive.name for primitive in versions.jax_primitives()}
     assert len(names) > 200
-    assert {name for name in names if not registry.has_rule(name)} - set(OUT_OF_SCOPE) == set()
-    assert [name for name in OUT_OF_SCOPE if registry.has_rule(name)] == []
+    handled = {*RULES, *families.PLAIN_CALLS, "stack"}  # the last two never reach a rule
+    assert names - handled - set(OUT_OF_SCOPE) == set()
+    assert [name for name in OUT_OF_SCOPE if name in handled] == []

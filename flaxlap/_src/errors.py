@@ -5,9 +5,12 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from jax.extend.source_info_util import SourceInfo
+Frame = tuple[str, int]  # a file and a line
+
+# What JAX raises for a missing or failing derivative or batching rule.
+DERIVATIVE_FAILURES = (NotImplementedError, ValueError, TypeError, AssertionError)
 
 
 class Error(Exception):
@@ -58,22 +61,17 @@ def _is_plumbing(file: str) -> bool:
     return file.startswith((_OWN_FOLDER, _STANDARD_LIBRARY, "<string>", "<frozen"))
 
 
-def frames(recorded: SourceInfo | None = None) -> list[tuple[str, int]]:
-    """The files and lines of a recorded call or else of the present one, innermost first."""
-    if recorded and recorded.traceback:
-        found = [(frame.file_name, frame.line_num) for frame in recorded.traceback.frames]
-    else:
-        found = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-    return [(file, line) for file, line in found if not _is_plumbing(file)]
+def without_plumbing(stack: Iterable[Frame]) -> list[Frame]:
+    return [(file, line) for file, line in stack if not _is_plumbing(file)]
 
 
-def describe(stack: Sequence[tuple[str, int]]) -> str:
+def describe(stack: Sequence[Frame]) -> str:
     """The innermost line. If that is in an installed library, the user's line that called it too."""
-    if not stack:
-        return "an unknown line"
     own = next((frame for frame in stack if not package_of(frame[0])), stack[0])
     return ", called from ".join(f"{file}:{line}" for file, line in dict.fromkeys([stack[0], own]))
 
 
-def source_line(recorded: SourceInfo | None = None) -> str:
-    return describe((frames(recorded) if recorded else []) + frames())
+def source_line(recorded: Sequence[Frame] = ()) -> str:
+    """Describes the present call, or one that was recorded within it."""
+    present = without_plumbing((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return describe([*recorded, *present]) if recorded or present else "an unknown line"

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax._src import core as _core
 from jax._src import custom_partitioning as _custom_partitioning
 from jax._src import dispatch as _dispatch
+from jax._src import source_info_util as _source_info
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _pe
 from jax._src.state import discharge as _discharge
@@ -22,6 +23,8 @@ from jax.interpreters import batching, mlir
 
 Jaxpr = Any  # closed: a class of its own before JAX 0.11
 Equation = Any  # JAX types its variables too loosely to be of use
+Atom = Any  # a variable or a literal
+Type = Any  # an abstract value, of an array or not
 Primitive = jex.Primitive
 ShardingTypeError = _core.ShardingTypeError
 
@@ -55,20 +58,37 @@ def rewired(
     return closed(jaxpr.jaxpr.replace(invars=[*inputs], eqns=[*eqns], outvars=[*outputs], debug_info=info))
 
 
-def bind(primitive: Primitive, args: Sequence[Any], params: dict[str, Any]) -> Any:
+def bind(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
     """Applies a primitive to the parameters that an equation holds."""
     return primitive.bind(*args, **primitive.get_bind_params(params))
 
 
+def bind_all(eqn: Equation, *args: jax.Array) -> list[jax.Array]:
+    out = bind(eqn.primitive, args, eqn.params)
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
 @contextlib.contextmanager
-def equation_context(eqn: Equation) -> Iterator[None]:
-    """Gives new operations the source line and the settings of `eqn`."""
-    stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+def equation_context(eqn: Equation, names: source_info_util.NameStack | None = None) -> Iterator[None]:
+    """Gives new operations the source line and the settings of `eqn`, and its name scopes or `names`."""
+    stack = source_info_util.current_name_stack() + (eqn.source_info.name_stack if names is None else names)
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
         yield
 
 
-def scan_counts(params: dict[str, Any], operands: int) -> tuple[int, int]:
+def frames_within_trace(eqn: Equation) -> Iterator[tuple[str, int]]:
+    """The files and lines that made `eqn`, from the innermost up to the function that was being traced."""
+    for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
+        if frame.function_name.startswith("trace_to_jaxpr"):
+            return
+        yield frame.file_name, frame.line_num
+
+
+def scope_names(names: source_info_util.NameStack) -> list[str]:
+    return [entry.name for entry in names.stack if isinstance(entry, _source_info.Scope)]
+
+
+def scan_counts(params: Mapping[str, Any], operands: int) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
@@ -112,8 +132,8 @@ def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
 
 
 def varying_mesh_axes(x: Any) -> frozenset[Any]:
-    """The manual mesh axes over which `x` differs, inside `shard_map`."""
-    mesh_axes = getattr(jax.typeof(x), "mat", None)
+    """The manual mesh axes over which an array or a type differs, inside `shard_map`."""
+    mesh_axes = getattr(x if isinstance(x, _core.AbstractValue) else jax.typeof(x), "mat", None)
     return frozenset(mesh_axes.varying if mesh_axes else ())
 
 
@@ -122,27 +142,15 @@ def vary_over(x: Any, axes: frozenset[Any]) -> Any:
     return jax.lax.pcast(x, missing, to="varying") if missing else x
 
 
-def on_host(fn: Callable[..., Any], *args: Any) -> np.ndarray:
-    """fn(*args) at once, even while tracing. It keeps the devices of any mesh, which a jaxpr's types name."""
+def on_host(fn: Callable[..., Sequence[jax.Array]], *args: np.ndarray) -> list[np.ndarray]:
+    """fn(*args) at once, even while tracing. It runs step by step, so that nothing is compiled twice."""
     with _core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return np.asarray(jax.jit(fn)(*args))
+        return [*map(to_host, fn(*args))]
 
 
-def remember_context() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Captures the trace, source line and settings, so that postponed work can run as if done now."""
-    trace, info = _core.trace_ctx.trace, source_info_util.current()
-    mesh = jax.sharding.get_abstract_mesh()
-
-    @contextlib.contextmanager
-    def restore() -> Iterator[None]:
-        with (
-            _core.set_current_trace(trace),
-            source_info_util.user_context(info.traceback, name_stack=info.name_stack),
-            jax.sharding.use_abstract_mesh(mesh),
-        ):
-            yield
-
-    return restore
+def to_host(x: jax.Array) -> np.ndarray:
+    """As a NumPy array, unless it holds random keys."""
+    return x if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) else np.asarray(x)  # type: ignore[return-value]
 
 
 def jax_primitives() -> dict[Primitive, str]:
@@ -156,10 +164,15 @@ def jax_primitives() -> dict[Primitive, str]:
     }
 
 
+_jax_primitives: set[Primitive] = set()
+
+
 @functools.cache
 def is_jax_primitive(primitive: Primitive) -> bool:
     """Tells JAX's own primitives from a user's of the same name."""
-    return primitive in jax_primitives()
+    if primitive not in _jax_primitives:
+        _jax_primitives.update(jax_primitives())
+    return primitive in _jax_primitives
 
 
 def partitioning(ctx: mlir.LoweringRuleContext) -> str:
@@ -203,7 +216,7 @@ def lowering_platform(ctx: mlir.LoweringRuleContext) -> str:
     return (ctx.platforms or ctx.module_context.platforms)[0]
 
 
-def manual_axes(shard_map_params: dict[str, Any]) -> frozenset[Any]:
+def manual_axes(shard_map_params: Mapping[str, Any]) -> frozenset[Any]:
     return frozenset(shard_map_params.get("newly_manual_axes", shard_map_params.get("manual_axes", ())))
 
 

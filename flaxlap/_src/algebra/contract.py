@@ -2,21 +2,17 @@
 
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-Labels = Sequence[Hashable]
-
-# A sum this short fuses with its neighbours, where a matrix product would transpose its operands.
-_MAX_UNROLLED = 3
-_MAX_UNROLLED_BATCHED = 8
+from flaxlap._src import tuning
+from flaxlap._src.algebra.einsum import Labels
 
 
-def _stored(x: Any, labels: Labels) -> tuple[jax.Array, list[Hashable]]:
+def _stored(x: jax.Array, labels: Labels) -> tuple[jax.Array, list[Hashable]]:
     kept = [label for label, size in zip(labels, x.shape) if size != 1]
     return jnp.asarray(x).reshape([size for size in x.shape if size != 1]), kept
 
@@ -27,13 +23,13 @@ def _arranged(x: jax.Array, labels: Labels, out: Labels) -> jax.Array:
 
 
 def contract(
-    a: Any,
+    a: jax.Array,
     a_labels: Labels,
-    b: Any,
+    b: jax.Array,
     b_labels: Labels,
     out: Labels,
-    dtype: Any,
-    precision: Any = lax.Precision.HIGHEST,
+    dtype: jnp.dtype,
+    precision: lax.PrecisionLike = lax.Precision.HIGHEST,
     sizes: Mapping[Hashable, int] | None = None,
 ) -> jax.Array:
     """Sums over the labels that `out` lacks. `sizes` is needed for those that neither side stores."""
@@ -52,7 +48,7 @@ def contract(
     if (
         summed
         and jnp.finfo(dtype).bits >= 32
-        and length <= (_MAX_UNROLLED_BATCHED if batch else _MAX_UNROLLED)
+        and length <= (tuning.MAX_UNROLLED_BATCHED if batch else tuning.MAX_UNROLLED)
     ):
         a, b = (_arranged(x.astype(dtype), own, [*summed, *out]) for x, own in ((a, left), (b, right)))
         a, b = (x.reshape(length, *x.shape[len(summed) :]) for x in (a, b))

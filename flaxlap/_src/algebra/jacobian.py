@@ -5,23 +5,25 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from flaxlap._src import tuning
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.reshape import reshape
 from flaxlap._src.algebra.support import DEAD, Index, Shape
-from flaxlap._src.algebra.term import Term, expand, masked, sum_over, tidy
-
-# Beyond this many terms, inner products cost more than the padding of a merge.
-_MAX_TERMS = 4
+from flaxlap._src.algebra.term import Slotted, Term, expand, masked, sum_over, tidy
 
 
-def lift(array: Any, rank: int) -> Any:
+class _Pick(Protocol):
+    def __call__(self, array: Slotted) -> Slotted: ...
+
+
+def lift(array: Slotted, rank: int) -> Slotted:
     """An array that broadcasts against a value of `rank`, made to broadcast against its terms."""
     return array.reshape((1,) * (rank + 1 - array.ndim) + array.shape)
 
@@ -54,10 +56,10 @@ class Jacobian:
             else:
                 kept[twin] = term.with_data(kept[twin].data + term.data)
         jacobian = Jacobian(tuple(shape), tuple(kept))
-        return jacobian.compact(shape) if len(kept) > _MAX_TERMS else jacobian
+        return jacobian.compact(shape) if len(kept) > tuning.MAX_TERMS else jacobian
 
     @staticmethod
-    def identity(shape: Shape, dtype: Any, offset: int) -> "Jacobian":
+    def identity(shape: Shape, dtype: jnp.dtype, offset: int) -> "Jacobian":
         """The Jacobian of the inputs numbered from `offset`."""
         index = offset + np.arange(math.prod(shape)).reshape(1, *shape)
         return Jacobian.of(shape, [Term(jnp.ones((1,) * index.ndim, dtype), index)])
@@ -86,7 +88,7 @@ class Jacobian:
             factor = lax.optimization_barrier(factor)
         return self.broadcast_to(shape).map_data(lambda data: data * lift(factor, len(shape)))
 
-    def where(self, keep: Any) -> "Jacobian":
+    def where(self, keep: jax.Array) -> "Jacobian":
         shape = np.broadcast_shapes(self.shape, keep.shape)
         return self.broadcast_to(shape).map_data(lambda data: masked(data, lift(keep, len(shape))))
 
@@ -98,7 +100,7 @@ class Jacobian:
     def place_axes(self, shape: Shape, axes: Sequence[int]) -> "Jacobian":
         """Broadcasts to `shape`, where the present axes become the ascending `axes`."""
 
-        def place(array: Any) -> Any:
+        def place(array: Slotted) -> Slotted:
             sizes = dict(zip(axes, array.shape[1:]))
             return array.reshape(len(array), *(sizes.get(axis, 1) for axis in range(len(shape))))
 
@@ -110,7 +112,7 @@ class Jacobian:
         return Jacobian(tuple(self.shape[axis] for axis in permutation), terms)
 
     def reshape(self, shape: Shape) -> "Jacobian":
-        def reshaped(array: Any) -> Any:
+        def reshaped(array: Slotted) -> Slotted:
             before, after = support.plan_reshape(array.shape[1:], self.shape, shape)
             return reshape(expand(array, before), (len(array), *after))
 
@@ -118,17 +120,17 @@ class Jacobian:
             shape, (Term(reshaped(t.data), support.shrink(reshaped(t.index))) for t in self.terms)
         )
 
-    def select(self, axis: int, size: int, pick: Callable[[Any], Any]) -> "Jacobian":
+    def select(self, axis: int, size: int, pick: _Pick) -> "Jacobian":
         """Picks `size` positions along `axis`; `pick` does so for data and for an index alike."""
 
-        def apply(array: Any) -> Any:
+        def apply(array: Slotted) -> Slotted:
             return array if array.shape[axis + 1] == 1 else pick(array)
 
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
         return Jacobian.of(shape, (new for t in self.terms for new in tidy(apply(t.data), apply(t.index))))
 
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Jacobian":
-        def pick(array: Any) -> Any:
+        def pick(array: Slotted) -> Slotted:
             if isinstance(array, np.ndarray):
                 return array.take(np.arange(start, stop, step), axis + 1)
             return lax.slice_in_dim(array, start, stop, step, axis + 1)
@@ -154,7 +156,7 @@ class Jacobian:
                 index = support.union([term.index for term in group])
                 together = size(len(index), index.shape, *(term.data.shape for term in group))
                 apart = sum(size(term.width, term.data.shape, term.index.shape) for term in group)
-                if together <= apart or len(terms) > _MAX_TERMS:
+                if together <= apart or len(terms) > tuning.MAX_TERMS:
                     return group, index
             return None
 
@@ -171,18 +173,18 @@ class Jacobian:
         axes = tuple(constant_along)
         return support.union([support.union_along(term.index, axes) for term in self.terms])
 
-    def onto(self, index: Index, dtype: Any) -> jax.Array:
+    def onto(self, index: Index, dtype: jnp.dtype) -> jax.Array:
         """The derivatives in the slots of a covering `index`, stored in full."""
         if not self.terms:
             return jnp.zeros((len(index), *self.shape), dtype)
         return merge(self.terms, index).expanded(self.shape)
 
-    def dense(self, inputs: int, dtype: Any) -> jax.Array:
+    def dense(self, inputs: int, dtype: jnp.dtype) -> jax.Array:
         """The plain array of shape [inputs, *shape]."""
         return self.onto(np.arange(inputs).reshape(inputs, *[1] * len(self.shape)), dtype)
 
 
-def concatenate(parts: Sequence[Jacobian], axis: int, dtype: Any) -> Jacobian:
+def concatenate(parts: Sequence[Jacobian], axis: int, dtype: jnp.dtype) -> Jacobian:
     parts = [part for part in parts if part.shape[axis]] or parts[:1]
     shape = tuple(sum(p.shape[axis] for p in parts) if a == axis else n for a, n in enumerate(parts[0].shape))
     live = [part for part in parts if part.terms]
@@ -205,7 +207,7 @@ def concatenate(parts: Sequence[Jacobian], axis: int, dtype: Any) -> Jacobian:
     return Jacobian.of(shape, tidy(lax.concatenate(_common(data, parts, axis), axis + 1), index))
 
 
-def _common(arrays: Sequence[Any], parts: Sequence[Jacobian], axis: int) -> list[Any]:
+def _common(arrays: Sequence[Slotted], parts: Sequence[Jacobian], axis: int) -> list[Slotted]:
     """Broadcasts the arrays just enough to be joined along `axis`."""
     axes = {axis} | {a for array in arrays for a, size in enumerate(array.shape[1:]) if size > 1}
     return [expand(array, part.shape, axes) for array, part in zip(arrays, parts)]

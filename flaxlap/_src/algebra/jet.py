@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import versions
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.support import Shape
@@ -18,34 +17,22 @@ MaybeArray = jax.Array | None
 Derivatives = tuple[Jacobian, MaybeArray]
 
 
-class Recipe(Protocol):
-    """Derivatives that are not computed until asked for, so that a later rule can fuse with them."""
-
-    @property
-    def inputs(self) -> Sequence[Any]:
-        """The jets whose derivatives `derive` reads; arrays may be among them."""
-
-    def derive(self) -> Derivatives: ...
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class Deferred:
-    """A recipe that nothing fuses with. It keeps its inputs pending, for a rule that reads past it."""
-
-    inputs: Sequence[Any]
-    derive: Callable[[], Derivatives]
-
-
 class JetArray:
-    def __init__(self, value: jax.Array, derivatives: Derivatives | Recipe) -> None:
-        self.value = jnp.asarray(value)
-        self.recipe = None if isinstance(derivatives, tuple) else derivatives
-        self._derivatives = self._shaped(derivatives) if isinstance(derivatives, tuple) else None
-        self.origin = versions.remember_context()
-        self._square: tuple[MaybeArray] | None = None
-        self.call: Any = None  # the registry.Call that made it, while it is pending
-        # How many recipes wait for each other, down from this one.
-        self.depth: int = max((x.depth for x in self.pending_inputs()), default=0) + self.is_pending
+    value: jax.Array
+    jacobian: Jacobian
+    laplacian: MaybeArray
+    known_square: MaybeArray = None  # <J, W J>, where the rule that made the jet had it for free
+
+    @staticmethod
+    def of(
+        value: jax.Array, jacobian: Jacobian, laplacian: MaybeArray, square: MaybeArray = None
+    ) -> "JetArray":
+        """From derivatives that only have to broadcast to `value`."""
+        value = jnp.asarray(value)
+        if laplacian is not None and laplacian.shape != value.shape:
+            laplacian = jnp.broadcast_to(laplacian, value.shape)
+        return JetArray(value, jacobian.broadcast_to(value.shape).compact(), laplacian, square)
 
     @property
     def shape(self) -> Shape:
@@ -56,69 +43,49 @@ class JetArray:
         return self.value.ndim
 
     @property
-    def dtype(self) -> Any:
+    def size(self) -> int:
+        return self.value.size
+
+    @property
+    def dtype(self) -> jnp.dtype:
         return self.value.dtype
 
-    @property
-    def is_pending(self) -> bool:
-        return self._derivatives is None
-
-    @property
-    def has_square(self) -> bool:
-        return self._square is not None
-
-    @property
-    def derivatives(self) -> Derivatives:
-        if self._derivatives is None:
-            assert self.recipe is not None
-            with self.origin():
-                self._derivatives = self._shaped(self.recipe.derive())
-            self.call, self.depth = None, 0
-        return self._derivatives
-
-    def pending_inputs(self) -> list["JetArray"]:
-        inputs = self.recipe.inputs if self.recipe and self.is_pending else ()
-        return [x for x in inputs if is_jet(x) and x.is_pending]
-
-    @property
-    def jacobian(self) -> Jacobian:
-        return self.derivatives[0]
-
-    @property
-    def laplacian(self) -> MaybeArray:
-        return self.derivatives[1]
-
-    def full_laplacian(self) -> jax.Array:
-        return jnp.zeros_like(self.value) if self.laplacian is None else self.laplacian
-
-    def square(self, metric: Metric) -> MaybeArray:
-        """<J, W J>, computed once."""
-        if self._square is None:
-            with self.origin():
-                known = getattr(self.recipe, "known_square", lambda: None)()
-                self._square = (metric.inner(self.jacobian, self.jacobian) if known is None else known,)
-        return self._square[0]
-
     def inner(self, other: "JetArray", metric: Metric) -> MaybeArray:
-        return self.square(metric) if other is self else metric.inner(self.jacobian, other.jacobian)
-
-    def _shaped(self, derivatives: Derivatives) -> Derivatives:
-        jacobian, laplacian = derivatives
-        if laplacian is not None and laplacian.shape != self.shape:
-            laplacian = jnp.broadcast_to(laplacian, self.shape)
-        return jacobian.broadcast_to(self.shape).compact(), laplacian
+        if other is self and self.known_square is not None:
+            return self.known_square
+        return metric.inner(self.jacobian, other.jacobian)
 
 
-def is_jet(x: Any) -> bool:
+# What a rule gets and gives: a plain array is a constant.
+Operand = JetArray | jax.Array
+
+
+def is_jet(x: object) -> TypeGuard[JetArray]:
     return isinstance(x, JetArray)
 
 
-def value_of(x: Any) -> Any:
+def value_of(x: Operand) -> jax.Array:
     return x.value if isinstance(x, JetArray) else x
 
 
-def derivatives_of(x: Any) -> Derivatives:
-    return x.derivatives if isinstance(x, JetArray) else (Jacobian(jnp.shape(x)), None)
+def derivatives_of(x: Operand) -> Derivatives:
+    return (x.jacobian, x.laplacian) if isinstance(x, JetArray) else (Jacobian(jnp.shape(x)), None)
+
+
+def full_laplacian(x: Operand) -> jax.Array:
+    return filled(derivatives_of(x)[1], value_of(x))
+
+
+def rearranged(x: Operand, order: Sequence[int], shape: Shape) -> Operand:
+    """Transposed to `order`, and then reshaped."""
+    if list(order) == sorted(order) and shape == x.shape:
+        return x
+    move = lambda array: array.transpose(order).reshape(shape)
+    return JetArray.of(move(x.value), move(x.jacobian), linear(move, x.laplacian)) if is_jet(x) else move(x)
+
+
+def filled(x: MaybeArray, like: jax.Array) -> jax.Array:
+    return jnp.zeros_like(like) if x is None else jnp.broadcast_to(x, like.shape)
 
 
 def add(*parts: MaybeArray) -> MaybeArray:
@@ -126,8 +93,9 @@ def add(*parts: MaybeArray) -> MaybeArray:
     return functools.reduce(jnp.add, present) if present else None
 
 
-def times(*factors: Any) -> MaybeArray:
-    return None if any(factor is None for factor in factors) else functools.reduce(jnp.multiply, factors)
+def times(*factors: MaybeArray) -> MaybeArray:
+    present = [factor for factor in factors if factor is not None]
+    return functools.reduce(jnp.multiply, present) if len(present) == len(factors) else None
 
 
 def linear(fn: Callable[[jax.Array], jax.Array], x: MaybeArray) -> MaybeArray:

@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from flaxlap._src.algebra.term import Term, expand, masked
 HIGHEST = lax.Precision.HIGHEST
 
 
-def _rows(table: jax.Array, index: Any) -> jax.Array:
+def _rows(table: jax.Array, index: jax.Array | Index | tuple[jax.Array | Index, ...]) -> jax.Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -55,12 +54,12 @@ class Metric(abc.ABC):
         """False only if W is known to vanish between the two supports."""
         return True
 
-    def block(self, a: Index, b: Index, dtype: Any) -> jax.Array:
+    def block(self, a: Index, b: Index, dtype: jnp.dtype) -> jax.Array:
         """out[k, l, p] = W[a[k, p], b[l, p]]; any finite value in dead slots."""
         unit = jnp.eye(len(b), dtype=dtype).reshape(len(b), len(b), *[1] * (b.ndim - 1))
         return self.lower(Term(unit, b[:, None]), a[:, None])
 
-    def slot_weights(self, index: Index, dtype: Any) -> tuple[str, jax.Array | None] | None:
+    def slot_weights(self, index: Index, dtype: jnp.dtype) -> tuple[str, jax.Array | None] | None:
         """W within one support, for a kernel: its form and entries. None if that would be wasteful."""
         return "full", self.block(index, index, dtype)
 
@@ -73,8 +72,8 @@ class Metric(abc.ABC):
             for j, t in enumerate(right):
                 if (a is b and j < i) or not self.couples(s.index, t.index):
                     continue
-                kept, moved = self.choose_side(s, t)
-                part = jnp.sum(kept.data * self.lower(moved, kept.index), 0)
+                kept, other = self.choose_side(s, t)
+                part = jnp.sum(kept.data * self.lower(other, kept.index), 0)
                 part = 2 * part if a is b and j > i else part
                 total = part if total is None else total + part
         return total
@@ -103,7 +102,7 @@ class Diagonal(Metric):
     def couples(self, a: Index, b: Index) -> bool:
         return support.same(a, b) or bool((support.locate(*sorted((a, b), key=len)) != DEAD).any())
 
-    def slot_weights(self, index: Index, dtype: Any) -> tuple[str, jax.Array | None]:
+    def slot_weights(self, index: Index, dtype: jnp.dtype) -> tuple[str, jax.Array | None]:
         if self.entries is None:
             return "identity", None
         return "diagonal", _rows(self.entries, np.maximum(index, 0)).astype(dtype)
@@ -122,7 +121,7 @@ class Dense(Metric):
     def lower(self, term: Term, onto: Index) -> jax.Array:
         return _weigh(self.block(onto, term.index, self.matrix.dtype), term.data)
 
-    def block(self, a: Index, b: Index, dtype: Any) -> jax.Array:
+    def block(self, a: Index, b: Index, dtype: jnp.dtype) -> jax.Array:
         if not (_is_consecutive(a) and _is_consecutive(b)):
             return _rows(self.matrix, (np.maximum(a, 0)[:, None], np.maximum(b, 0)[None])).astype(dtype)
         corners = np.stack(np.broadcast_arrays(a[0], b[0]), -1)
@@ -154,10 +153,10 @@ class Factored(Metric):
         projected = _weigh(jnp.moveaxis(self._at(term.index), -1, 0), term.data)
         return _weigh(jnp.moveaxis(self._at(onto), -1, 1), projected)
 
-    def block(self, a: Index, b: Index, dtype: Any) -> jax.Array:
+    def block(self, a: Index, b: Index, dtype: jnp.dtype) -> jax.Array:
         return jnp.einsum("k...r,l...r->kl...", self._at(a), self._at(b), precision=HIGHEST).astype(dtype)
 
-    def slot_weights(self, index: Index, dtype: Any) -> tuple[str, jax.Array | None] | None:
+    def slot_weights(self, index: Index, dtype: jnp.dtype) -> tuple[str, jax.Array | None] | None:
         return super().slot_weights(index, dtype) if len(index) <= 8 * self.factor.shape[1] + 16 else None
 
     def _at(self, index: Index) -> jax.Array:
@@ -173,7 +172,7 @@ class Sparse(Metric):
     columns: jax.Array
     entries: jax.Array
 
-    def slot_weights(self, index: Index, dtype: Any) -> None:
+    def slot_weights(self, index: Index, dtype: jnp.dtype) -> None:
         return None
 
     def lower(self, term: Term, onto: Index) -> jax.Array:

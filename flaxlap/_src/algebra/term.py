@@ -4,23 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from flaxlap._src import tuning
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.reshape import reshape
 from flaxlap._src.algebra.support import DEAD, Index, Shape
 
-# Up to this many slots, a chain of selects fuses into its consumer and beats a gather.
-_MAX_SELECTS = 6
-_MAX_SLICES = 4
-# XLA copies the operand of a reduction out first. Adding a few rows of a large array one by one spares that.
-_MAX_ADDS = 24
-_LARGE = 1 << 15
+Slotted = TypeVar("Slotted", jax.Array, np.ndarray)  # data or an index
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,7 +53,7 @@ class Term:
         return Term(self.onto(index), index)
 
 
-def expand(array: Any, shape: Shape, axes: Iterable[int] | None = None) -> Any:
+def expand(array: Slotted, shape: Shape, axes: Iterable[int] | None = None) -> Slotted:
     """Broadcasts data or an index along `axes` of the value."""
     full = range(len(shape)) if axes is None else tuple(axes)
     target = (len(array), *(shape[a] if a in full else n for a, n in enumerate(array.shape[1:])))
@@ -82,7 +78,7 @@ def _take_same_slots(data: jax.Array, slots: np.ndarray) -> jax.Array:
         slots[1:] == DEAD, slots[:-1] == DEAD, (slots[1:] == slots[:-1] + 1) & (slots[:-1] != DEAD)
     )
     runs = np.split(slots, np.flatnonzero(~follows) + 1)
-    if len(runs) > _MAX_SLICES:
+    if len(runs) > tuning.MAX_SLICES:
         taken = data.at[np.maximum(slots, 0)].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return masked(taken, (slots != DEAD).reshape(-1, *[1] * (data.ndim - 1)))
     pieces = [
@@ -94,12 +90,12 @@ def _take_same_slots(data: jax.Array, slots: np.ndarray) -> jax.Array:
     return lax.concatenate(pieces, 0) if len(pieces) > 1 else pieces[0]
 
 
-def choose(keep: Any, a: jax.Array, b: jax.Array) -> jax.Array:
+def choose(keep: jax.Array | np.ndarray, a: jax.Array, b: jax.Array) -> jax.Array:
     shape = np.broadcast_shapes(keep.shape, a.shape, b.shape)
     return lax.select(jnp.broadcast_to(keep, shape), jnp.broadcast_to(a, shape), jnp.broadcast_to(b, shape))
 
 
-def masked(data: jax.Array, keep: Any) -> jax.Array:
+def masked(data: jax.Array, keep: jax.Array | np.ndarray) -> jax.Array:
     """Zero where `keep` is false, even if the data there is NaN."""
     if isinstance(keep, np.ndarray) and keep.all():
         return data
@@ -113,7 +109,7 @@ def take_slots(data: jax.Array, slots: Index) -> jax.Array:
         slots = first if (slots == first).all() else slots
     if support.is_uniform(slots):
         return _take_same_slots(data, slots.ravel())
-    if len(data) <= _MAX_SELECTS:
+    if len(data) <= tuning.MAX_SELECTS:
         out = jnp.zeros((), data.dtype)
         for slot in range(len(data)):
             out = choose(slots == slot, lax.slice_in_dim(data, slot, slot + 1), out)
@@ -147,8 +143,8 @@ def _sum_data(data: jax.Array, shape: Shape, axes: Sequence[int]) -> jax.Array:
     if (
         len(stored) == 1
         and stored[0] < data.ndim - 1
-        and data.shape[stored[0]] <= _MAX_ADDS
-        and data.size >= _LARGE
+        and data.shape[stored[0]] <= tuning.MAX_ADDS
+        and data.size >= tuning.LARGE_SUM
     ):
         total = functools.reduce(
             lax.add, (lax.index_in_dim(data, i, stored[0]) for i in range(data.shape[stored[0]]))

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src import errors
-from flaxlap._src.chunking.eager import Flat, shared_jit
 from flaxlap._src.chunking.late_derivative import is_inexact, restricted
 from flaxlap._src.chunking.sample_program import SampleProgram
+from flaxlap._src.eager import Flat, shared_jit
 
 # A step's result should stay in cache, yet be large enough for XLA to share among threads. Weights are read
 # again for each chunk, so it should also be several times their size.

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src.chunking import chunk_size
-from flaxlap._src.chunking.eager import Flat
 from flaxlap._src.chunking.spread import Spread
+from flaxlap._src.eager import Flat
 
 
 class Chunks:

@@ -16,9 +16,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from flaxlap._src import versions
-from flaxlap._src.chunking import eager
-from flaxlap._src.chunking.eager import Flat
+from flaxlap._src import eager, versions
+from flaxlap._src.eager import Flat
 from flaxlap._src.kernels.runtime.op import jvp_through
 
 Arrays = Sequence[jax.Array]

@@ -11,10 +11,10 @@ from flaxlap._src import errors, versions
 from flaxlap._src.chunking import chunk_size as _chunk_size
 from flaxlap._src.chunking import loops
 from flaxlap._src.chunking.batch import take_apart, with_batch_shapes
-from flaxlap._src.chunking.eager import Flat
 from flaxlap._src.chunking.late_derivative import Arrays, with_late_derivative
 from flaxlap._src.chunking.sample_program import SampleProgram
 from flaxlap._src.chunking.spread import Spread
+from flaxlap._src.eager import Flat
 from flaxlap._src.kernels.runtime.op import jvp_through
 
 

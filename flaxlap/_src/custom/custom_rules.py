@@ -9,12 +9,10 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import Primitive
 
-from flaxlap._src import errors
+from flaxlap._src import errors, versions
 from flaxlap._src.custom.copies import Copy
 from flaxlap._src.custom.marked_call import marked_call
-from flaxlap._src.interpret import registry
-from flaxlap._src.interpret.registry import Call
-from flaxlap._src.rules import marker, staging
+from flaxlap._src.passes import marker, staging
 
 _R = TypeVar("_R", bound=Callable[..., Any])
 
@@ -46,20 +44,16 @@ def register_primitive_rule(primitive: Primitive) -> Callable[[_R], _R]:
         )
 
     def register(rule: _R) -> _R:
-        def user_rule(call: Call) -> Any:
-            count = len(call.equation.outvars)
+        def flat_rule(
+            eqn: versions.Equation, varying: Sequence[bool], args: Sequence[jax.Array]
+        ) -> list[jax.Array]:
+            out = rule(*marker.with_jets(varying, args), **eqn.params)
+            listed = list(out) if isinstance(out, (tuple, list)) else out if out is NotImplemented else [out]
+            return marker.flat_results(
+                listed, jax.tree.structure([0] * len(eqn.outvars)), f"`{primitive.name}`"
+            )
 
-            def flat_rule(varying: Sequence[bool], args: Sequence[Any]) -> list[Any]:
-                out = rule(*marker.with_jets(varying, args), **call.params)
-                listed = (
-                    list(out) if isinstance(out, (tuple, list)) else out if out is NotImplemented else [out]
-                )
-                return marker.flat_results(listed, jax.tree.structure([0] * count), f"`{primitive.name}`")
-
-            results = staging.run_rule(flat_rule, call, f"`{primitive.name}`")
-            return results if results is NotImplemented or primitive.multiple_results else results[0]
-
-        registry.set_rule(primitive, user_rule)
+        staging.primitive_rules[primitive] = flat_rule
         return rule
 
     return register

@@ -1,8 +1,4 @@
-"""What a rule does with its jets.
-
-In a rule, each argument that depends on the input is an opaque jet with `value`, `shape`, `ndim` and
-`dtype`. Each function here also takes plain arrays, as constants.
-"""
+"""The functions of `flaxlap.jets`."""
 
 import functools
 from collections.abc import Callable
@@ -12,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src import errors
-from flaxlap._src.rules import rule_operations
-from flaxlap._src.rules.staging import RuleJet, is_from_outer_trace
-from flaxlap._src.rules.staging import unwrap as _unwrap
+from flaxlap._src.custom.linear_call import linear_call
+from flaxlap._src.passes import staging
+from flaxlap._src.passes.staging import RuleJet, is_from_outer_trace
+from flaxlap._src.passes.staging import unwrap as _unwrap
 
 
 def is_jet(x: Any) -> bool:
@@ -80,7 +77,7 @@ def elementwise(x: Any, value: Any, first: Any, second: Any) -> Any:
             "not holomorphic. Use `flaxlap.jets.apply`, on the real and imaginary parts if need be."
         )
     parts = [part.astype(value.dtype) for part in parts]
-    return _lifted(lambda y: rule_operations.elementwise_p(y.astype(value.dtype), value, *parts), x)
+    return _lifted(lambda y: staging.elementwise_p(y.astype(value.dtype), value, *parts), x)
 
 
 def linear(fn: Callable[..., Any], /, *args: Any) -> Any:
@@ -88,7 +85,7 @@ def linear(fn: Callable[..., Any], /, *args: Any) -> Any:
 
     `fn` needs no derivative of its own, but must work under `jax.vmap`.
     """
-    return _lifted(functools.partial(rule_operations.linear_call, fn), *args)
+    return _lifted(functools.partial(linear_call, fn), *args)
 
 
 def inner(a: Any, b: Any) -> jax.Array:
@@ -98,11 +95,12 @@ def inner(a: Any, b: Any) -> jax.Array:
             f"`inner` was called inside a traced function at {errors.source_line()}, where the jets' "
             "derivatives may be hidden. Call it in the rule's own body, and close over the result."
         )
-    return rule_operations.inner_p(*rule_operations.promoted(_unwrap(a), _unwrap(b)))
+    dtype, rank = jnp.result_type(_unwrap(a), _unwrap(b)), max(jnp.ndim(_unwrap(x)) for x in (a, b))
+    return staging.inner_p(*(jnp.array(_unwrap(x), dtype, ndmin=rank) for x in (a, b)))
 
 
 def add_to_laplacian(x: Any, term: Any) -> Any:
     """`x` with `term` added to its Laplacian. With `linear` and `inner` this builds any closed form."""
     x = x if is_jet(x) else jnp.asarray(x)
     term = _constant_like(x, term, "term").astype(x.dtype)
-    return RuleJet(rule_operations.add_to_laplacian(_unwrap(x), term))
+    return RuleJet(staging.add_to_laplacian_p(_unwrap(x), term, staging.any_jet(_unwrap(x))))

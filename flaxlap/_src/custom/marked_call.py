@@ -14,7 +14,7 @@ import numpy as np
 
 from flaxlap._src.custom import copies
 from flaxlap._src.custom.copies import Copy
-from flaxlap._src.rules import marker
+from flaxlap._src.passes import marker
 
 # Takes a copy of (args, kwargs) that holds jets, and returns as the user's rule does.
 Rule = Callable[[Copy], Any]

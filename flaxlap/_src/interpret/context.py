@@ -1,81 +1,152 @@
-"""What one run of the transform shares between its rules."""
+"""What a rule is given: one node with its arguments, and what the whole run shares."""
 
-import contextlib
 import dataclasses
-import warnings
-from typing import Any, Protocol
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from flaxlap._src import errors, versions
+from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.metric import Metric
-from flaxlap._src.interpret.liveness import Liveness
+from flaxlap._src.algebra.support import Index
+from flaxlap._src.passes.graph import Node, Params, Source, Value
+from flaxlap._src.passes.staging import Session
 
 
-class Observer(Protocol):
-    """Is told about each operation on jets, for `explain`."""
+class Declined(NamedTuple):
+    """A group's answer if it is to run node by node."""
 
-    def scope(self, call: Any) -> contextlib.AbstractContextManager[None]: ...
-
-    def saw(self, call: Any, rule: str, results: list[Any]) -> None: ...
-
-    def credit(self, call: Any, name: str) -> None: ...
+    reason: str
 
 
-class Constants:
-    """Remembers which traced arrays follow from literals alone, so that indices can be read."""
+Result = Operand | Sequence[Operand]  # a sequence for a primitive with multiple results
+Rule = Callable[["Call"], Result | Declined]
+_R = TypeVar("_R", bound=Rule)
 
-    def __init__(self) -> None:
-        # By id; each entry holds its array, so that the id is not used again.
-        self._recipes: dict[int, tuple[Any, Primitive, list[Any], dict[str, Any], int]] = {}
-        self._values: dict[int, np.ndarray] = {}
 
-    def is_known(self, x: Any) -> bool:
-        return not isinstance(x, jax.core.Tracer) or id(x) in self._recipes
+class Rules(dict[str | Primitive, Rule]):
+    """One rule for each name of a node. JAX does not export all of its primitives, so its own go by name."""
 
-    def record(
-        self, primitive: Primitive, args: list[Any], params: dict[str, Any], results: list[Any]
-    ) -> None:
-        if all(map(self.is_known, args)):
-            for position, result in enumerate(results):
-                self._recipes.setdefault(id(result), (result, primitive, args, params, position))
+    FALLBACK = "*"
 
-    def value(self, x: Any) -> np.ndarray | None:
-        """The contents of `x`, or None if they are only known at run time."""
-        if not isinstance(x, jax.core.Tracer):
-            return np.asarray(x)
-        if id(x) in self._recipes and id(x) not in self._values:
-            self._values[id(x)] = versions.on_host(lambda: self._replay(x, {}))
-        return self._values.get(id(x))
+    def of(self, *keys: str | Primitive) -> Callable[[_R], _R]:
+        def register(rule: _R) -> _R:
+            assert self.keys().isdisjoint(keys), "one rule for each node"
+            self.update(dict.fromkeys(keys, rule))
+            return rule
 
-    def _replay(self, x: Any, done: dict[int, Any]) -> Any:
-        if not isinstance(x, jax.core.Tracer):
-            return x
-        if id(x) not in done:
-            _, primitive, args, params, position = self._recipes[id(x)]
-            out = versions.bind(primitive, [self._replay(arg, done) for arg in args], params)
-            done[id(x)] = out[position] if primitive.multiple_results else out
-        return done[id(x)]
+        return register
+
+    def find(self, node: Node) -> Rule:
+        own = self.get(node.op) if isinstance(node.op, Primitive) else None
+        return own or self.get(node.name) or self[self.FALLBACK]
+
+
+RULES = Rules()
+rule_for = RULES.of
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """A node that ran on jets, for `explain`. Each jet is given by the indices of its terms."""
+
+    node: Node
+    directions: int
+    operands: list[list[Index]]
+    results: list[list[Index]] = dataclasses.field(default_factory=list)
+    declined: str = ""
+
+    @property
+    def scope(self) -> str:
+        return f"flaxlap_step_{id(self)}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Context:
     metric: Metric
     kernels: str
-    constants: Constants = dataclasses.field(default_factory=Constants)
-    liveness: Liveness = dataclasses.field(default_factory=Liveness)
-    owner: object = dataclasses.field(default_factory=object)  # tells nested transforms apart
-    overwritten: dict[int, Any] = dataclasses.field(default_factory=dict)  # references, by id
-    warned: list[str] = dataclasses.field(default_factory=list)
-    observer: Observer | None = None
-    path: str = ""  # of the layer being evaluated
+    journal: list[Step] | None = None
+    session: Session = dataclasses.field(default_factory=Session)
+    overwritten: dict[int, object] = dataclasses.field(default_factory=dict)  # references, by id
+    source: Source | None = None  # of the node whose rule is running
 
-    def warn_once(self, message: str) -> None:
-        if not self.warned:
-            self.warned.append(message)
-            warnings.warn(message, errors.EfficiencyWarning, stacklevel=2)
+    def with_metric(self, metric: Metric) -> "Context":
+        return dataclasses.replace(self, metric=metric)
 
-    def replace(self, **changes: Any) -> "Context":
-        return dataclasses.replace(self, **changes)
+
+class Scope(dict[Value, Operand]):
+    """Operands by name. The values of the given nodes are computed when first asked for."""
+
+    def __init__(self, known: Mapping[Value, Operand], nodes: Iterable[Node]) -> None:
+        super().__init__(known)
+        self._producers = {x: node for node in nodes for x in node.results}
+
+    def __missing__(self, x: Value) -> Operand:
+        node = self._producers[x]
+        self.update(zip(node.results, node.apply(*map(self.value, node.operands))))
+        return self[x]
+
+    def value(self, x: Value) -> jax.Array:
+        return value_of(self[x])
+
+    def jet(self, x: Value) -> JetArray:
+        found = self[x]
+        assert is_jet(found)
+        return found
+
+    def call(self, node: Node, context: Context) -> "Call":
+        return Call(node, [self[x] for x in node.operands], [True] * len(node.results), context)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """One node, at least one of whose arguments is a jet."""
+
+    node: Node
+    args: list[Operand]
+    wanted: list[bool]  # the results whose derivatives are used
+    context: Context
+
+    @property
+    def params(self) -> Params:
+        return self.node.params
+
+    @property
+    def values(self) -> list[jax.Array]:
+        return [value_of(arg) for arg in self.args]
+
+    @property
+    def jets(self) -> list[JetArray]:
+        return [arg for arg in self.args if is_jet(arg)]
+
+    @functools.cached_property
+    def scope(self) -> Scope:
+        """Of a group's body."""
+        assert self.node.body
+        return Scope(dict(zip(self.node.body.inputs, self.args)), self.node.body.nodes)
+
+    def known(self, position: int) -> np.ndarray | None:
+        """The contents of an argument, or None if they are only known at run time."""
+        x, constant = value_of(self.args[position]), self.node.operands[position].constant
+        return np.asarray(x) if not isinstance(x, jax.core.Tracer) else constant and constant()
+
+    def bind(self, *args: jax.Array) -> jax.Array:
+        """For a node with one result."""
+        return self.node.apply(*args)[0]
+
+    def primal(self) -> jax.Array:
+        return self.bind(*self.values)
+
+    def primals(self) -> list[jax.Array]:
+        return [*self.node.apply(*self.values)]
+
+    def with_jets_at(self, varying: Iterable[jax.Array]) -> list[jax.Array]:
+        """The arguments, with these values in place of the jets."""
+        rest = iter(varying)
+        return [next(rest) if is_jet(arg) else value_of(arg) for arg in self.args]
+
+    def of_jets(self, *varying: jax.Array) -> jax.Array:
+        return self.bind(*self.with_jets_at(varying))

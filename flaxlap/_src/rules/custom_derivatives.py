@@ -2,27 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from flaxlap._src import errors, versions
-from flaxlap._src.algebra.jet import JetArray
-from flaxlap._src.interpret.registry import Call, rule_for
-from flaxlap._src.rules import axes
-from flaxlap._src.rules.axes import Tie
-from flaxlap._src.rules.chain import Chain, differentiate, filled, shared_chains
-from flaxlap._src.rules.generic import (
-    DERIVATIVE_FAILURES,
-    Arrays,
-    Derivative,
-    Differentiable,
-    TangentMap,
-    by_forward_mode,
-    no_derivative,
-    tangent_map,
-)
+from flaxlap._src.algebra.jet import is_jet
+from flaxlap._src.interpret.context import Call, Result, rule_for
+from flaxlap._src.interpret.push_forward import Arrays, Derivative, TangentMap, by_forward_mode, tangent_map
+from flaxlap._src.passes import axes, families
+from flaxlap._src.passes.axes import Tie
+from flaxlap._src.rules.generic import Differentiable, explaining_failures
+
+_NOT_LINEAR = (families.CURVED - {"div"}) | families.KINKED | families.FLAT | {"ge", "gt", "le", "lt"}
 
 
 def _by_reverse_mode(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: Arrays) -> Arrays:
@@ -31,8 +23,45 @@ def _by_reverse_mode(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: A
     return jax.linear_transpose(pull, results)((tangents,))[0]
 
 
-def _both_derivatives(tangents_of: TangentMap, second: Derivative, x: Arrays, u: Arrays, v: Arrays) -> Any:
-    return tangents_of(x, v), second(lambda y: tangents_of(y, v), x, u)
+def _check_linear(jaxpr: versions.Jaxpr, from_cotangents: list[bool]) -> None:
+    """Raises if the cotangents pass a step such as a clip. A solver's loop is taken on trust."""
+    tainted = {var for var, flag in zip(jaxpr.jaxpr.invars, from_cotangents) if flag}
+    for eqn in jaxpr.jaxpr.eqns:
+        flags, name = (
+            [bool(tainted.intersection(versions.variables([x]))) for x in eqn.invars],
+            eqn.primitive.name,
+        )
+        if any(flags) and (name in _NOT_LINEAR or (name == "div" and flags[1])):
+            raise ValueError(f"its backward pass applies `{name}` to the cotangent, and so is not linear")
+        if any(flags):
+            tainted.update(eqn.outvars)
+            for sub in (
+                versions.sub_jaxprs(eqn)
+                if name in ("scan", "cond", "custom_jvp_call", *families.PLAIN_CALLS)
+                else ()
+            ):
+                _check_linear(sub, flags[len(flags) - len(sub.in_avals) :])
+
+
+def _by_every_cotangent(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: Arrays) -> Arrays:
+    """The jvp from one vjp for each result, as in `jax.jacrev`, for a backward pass with no transpose."""
+    results, pull = jax.vjp(fn, values)
+    _check_linear(jax.make_jaxpr(pull)(results), [True] * len(results))
+
+    def along(i: int, unit: jax.Array) -> jax.Array:
+        (pulled,) = pull([unit if j == i else jnp.zeros_like(y) for j, y in enumerate(results)])
+        return sum(jnp.sum(g * t).real.astype(unit.real.dtype) for g, t in zip(pulled, tangents))
+
+    def tangent(i: int, y: jax.Array) -> jax.Array:
+        units = jnp.eye(y.size, dtype=y.dtype).reshape(y.size, *y.shape)
+        part = lambda phase: jax.vmap(functools.partial(along, i))(phase * units).reshape(y.shape)
+        return jax.lax.complex(part(1), part(-1j)) if jnp.iscomplexobj(y) else part(1)
+
+    return [tangent(i, y) for i, y in enumerate(results)]
+
+
+def _both_derivatives(tangents_of: TangentMap, second: Derivative, x: Arrays, u: Arrays, v: Arrays) -> Arrays:
+    return tangents_of(x, v) + second(lambda y: tangents_of(y, v), x, u)
 
 
 def _second_order(fn: Differentiable, values: Arrays) -> tuple[Derivative, Derivative, versions.Jaxpr]:
@@ -40,10 +69,11 @@ def _second_order(fn: Differentiable, values: Arrays) -> tuple[Derivative, Deriv
 
     Forward mode comes first, since only it passes a while loop. It fails where a custom_vjp is called.
     """
-    forward = fn.call.primitive.name == "custom_jvp_call"
+    forward = fn.call.node.name == "custom_jvp_call"
     modes = [(by_forward_mode,) * 2] * forward + [
         (_by_reverse_mode, by_forward_mode),
         (_by_reverse_mode,) * 2,
+        (_by_every_cotangent,) * 2,
     ]
     failures: list[Exception] = []
     for first, second in modes:
@@ -52,7 +82,7 @@ def _second_order(fn: Differentiable, values: Arrays) -> tuple[Derivative, Deriv
             program = jax.make_jaxpr(both)(values, values, values)
             if not versions.holds(program, "custom_lin"):  # stands for a jvp that does not exist
                 return first, second, program
-        except DERIVATIVE_FAILURES as failure:
+        except errors.DERIVATIVE_FAILURES as failure:
             failures.append(failure)
     raise failures[0]
 
@@ -66,50 +96,21 @@ def _ties(program: versions.Jaxpr, inputs: int, outputs: int) -> list[Tie]:
     return ties
 
 
-def _is_elementwise(arrays: list[Any], ties: list[Tie]) -> bool:
-    like = arrays[0]
-    alike = all(x.shape == like.shape and x.dtype == like.dtype for x in arrays)
-    tied = all((axis,) * len(arrays) in ties for axis, size in enumerate(like.shape) if size > 1)
-    return alike and tied and jnp.issubdtype(like.dtype, jnp.floating)
-
-
-def _extend_chain(fn: Differentiable, chains: list[Chain], program: versions.Jaxpr) -> list[Any]:
-    jets, (position,) = fn.call.jets, fn.varying
-
-    def function(*x: jax.Array) -> jax.Array:
-        return fn(*x)[0]
-
-    first, second = differentiate(function, jets, chains, curved=True)
-    keep = None
-    if versions.holds(program, "select_n", "cond") or any(chain.keep is not None for chain in chains):
-        # The rule drops the base's derivatives exactly where it drops a NaN.
-        with jax.debug_nans(False):
-            nan = jnp.full(first.shape, jnp.nan, first.dtype)
-            probes = [nan if x.keep is None else jnp.where(filled(x.keep, nan), nan, 0) for x in chains]
-            values = [jax.lax.stop_gradient(jet.value) for jet in jets]
-            keep = jnp.isnan(jax.jvp(function, values, probes)[1])
-    jet = JetArray(fn.results[position], Chain(chains[0].base, fn.call.context, first, second, keep))
-    return [jet if i == position else y for i, y in enumerate(fn.results)]
+def check_closure(call: Call) -> None:
+    if any(map(is_jet, call.args[: call.params["num_consts"]])):
+        raise errors.UnsupportedError(
+            "A function with a custom derivative closes over a value that depends on the input, "
+            f"{call.node.source.where}. Its rule gives no derivative by that value. "
+            "Pass the value as an argument."
+        )
 
 
 @rule_for("custom_jvp_call", "custom_vjp_call")
-def custom_derivative(call: Call) -> Any:
-    fn, jets = Differentiable(call), call.jets
-    if any(isinstance(arg, JetArray) for arg in call.args[: call.params["num_consts"]]):
-        raise errors.UnsupportedError(
-            "A function with a custom derivative closes over a value that depends on the input, "
-            f"{call.where}. Its rule gives no derivative by that value. Pass the value as an argument."
+def custom_derivative(call: Call) -> Result:
+    check_closure(call)
+    fn = Differentiable(call)
+    with explaining_failures(call):
+        first, second, program = _second_order(fn, [jet.value for jet in call.jets])
+        return fn.push_forward(
+            tangent_map(fn, first), _ties(program, len(call.jets), len(fn.varying)), second
         )
-    try:
-        first, bend, program = _second_order(fn, [jet.value for jet in jets])
-        forward = first is by_forward_mode
-        ties = _ties(program, len(jets), len(fn.varying))
-        results = [fn.results[i] for i in fn.varying]
-        elementwise = forward and len(results) == 1 and _is_elementwise([*jets, *results], ties)
-        if elementwise and (chains := shared_chains(jets, call.context)):
-            return _extend_chain(fn, chains, program)
-        return fn.push_forward(tangent_map(fn, first), ties, bend)
-    except errors.Error:
-        raise
-    except DERIVATIVE_FAILURES as cause:
-        raise no_derivative(call, cause) from cause

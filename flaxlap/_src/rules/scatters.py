@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,14 @@ import numpy as np
 from flaxlap._src import versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jacobian import Jacobian
-from flaxlap._src.algebra.jet import JetArray, is_jet
+from flaxlap._src.algebra.jet import JetArray, full_laplacian, is_jet
 from flaxlap._src.algebra.support import DEAD, Index, Shape
 from flaxlap._src.algebra.term import Term, tidy
-from flaxlap._src.interpret.registry import Call, rule_for
-from flaxlap._src.rules import families
-from flaxlap._src.rules.positions import has_long_rows, known_values, row_rank, summed_rows, whole_axes
+from flaxlap._src.interpret.context import Call, Result, rule_for
+from flaxlap._src.interpret.picking import has_long_rows, row_rank, summed_rows
+from flaxlap._src.passes import families
+from flaxlap._src.passes.axes import whole_axes
+from flaxlap._src.rules.generic import linear_map
 
 
 def _received(index: Index, targets: np.ndarray, shape: Shape) -> Index:
@@ -37,20 +38,20 @@ def _targets(call: Call, known: list[np.ndarray], shape: Shape, update_shape: Sh
 
     def place(updates: jax.Array) -> jax.Array:
         base = jnp.zeros(shape, updates.dtype)
-        if call.primitive.name == "dynamic_update_slice":
+        if call.node.name == "dynamic_update_slice":
             return call.bind(base, updates, *known)
         return jax.lax.scatter_add(
             base, known[0], updates, call.params["dimension_numbers"], mode=call.params["mode"]
         )
 
-    def find() -> jax.Array:
+    def find() -> list[jax.Array]:
         # Two exact float32 digits, since only floats can be transposed.
-        digits = jnp.stack(jnp.divmod(1 + jnp.arange(np.prod(shape, dtype=int)).reshape(shape), 1 << 16))
+        digits = np.stack(np.divmod(1 + np.arange(math.prod(shape)).reshape(shape), 1 << 16))
         pull = jax.linear_transpose(place, jax.ShapeDtypeStruct(update_shape, jnp.float32))
-        high, low = jax.vmap(pull)(digits.astype(jnp.float32))[0].astype(jnp.int32)
-        return (high << 16) + low - 1
+        return jax.vmap(pull)(digits.astype(np.float32))
 
-    return versions.on_host(find)
+    high, low = versions.on_host(find)[0].astype(int)
+    return (high << 16) + low - 1
 
 
 def _senders(call: Call, known: list[np.ndarray], rank: int) -> np.ndarray | None:
@@ -67,27 +68,34 @@ def _senders(call: Call, known: list[np.ndarray], rank: int) -> np.ndarray | Non
 
 
 @rule_for("dynamic_update_slice", *(families.SCATTERS - {"scatter-mul"}))
-def scatter(call: Call) -> Any:
+def scatter(call: Call) -> Result:
     """Each element depends on its old inputs and on those of the updates that it receives."""
-    update_at = 1 if call.primitive.name == "dynamic_update_slice" else 2
+    update_at = 1 if call.node.name == "dynamic_update_slice" else 2
     operand, update = call.args[0], call.args[update_at]
-    known = known_values(call, [arg for i, arg in enumerate(call.args) if i not in (0, update_at)])
-    applies = call.primitive.name == "scatter" and call.params["update_jaxpr"] is not None
-    if known is None or applies or not np.prod(operand.shape) or not np.prod(update.shape):
-        return NotImplemented
+    positions = [call.known(i) for i in range(1, len(call.args)) if i != update_at]
+    known = [x for x in positions if x is not None]
+    applies = call.node.name == "scatter" and call.params["update_jaxpr"] is not None
+    if len(known) < len(positions) or applies or not np.prod(operand.shape) or not np.prod(update.shape):
+        return linear_map(call)
     value = call.primal()
 
     def tangent(at: int) -> Callable[[jax.Array], jax.Array]:
         x = call.values
         return lambda t: jax.jvp(lambda v: call.bind(*x[:at], v, *x[at + 1 :]), (x[at],), (t,))[1]
 
-    adds = call.primitive.name == "scatter-add"
-    rank = row_rank([(tie[2], tie[0]) for tie in whole_axes(call)], update.shape, value.shape) if adds else 0
+    adds = call.node.name == "scatter-add"
+    rank = (
+        row_rank(
+            [(tie[2], tie[0]) for tie in whole_axes(call.node.source.equation)], update.shape, value.shape
+        )
+        if adds
+        else 0
+    )
     senders = functools.cache(lambda: _senders(call, known, rank))
 
     def placed(data: jax.Array) -> jax.Array:
         if has_long_rows(data, rank) and (table := senders()) is not None:
-            return summed_rows(data, rank, table, call)
+            return summed_rows(data, rank, table, call.context.kernels)
         return jax.vmap(tangent(update_at))(data)
 
     terms = []
@@ -97,7 +105,7 @@ def scatter(call: Call) -> Any:
         if support.is_uniform(term.index):
             index = term.index.reshape(-1, *[1] * value.ndim)
         else:
-            ties = whole_axes(call) if update_at == 2 else []
+            ties = whole_axes(call.node.source.equation) if update_at == 2 else []
             ties = [tie for tie in ties if term.index.shape[tie[2] + 1] == 1]
             shape = tuple(1 if any(t[0] == a for t in ties) else n for a, n in enumerate(value.shape))
             update_shape = tuple(1 if any(t[2] == a for t in ties) else n for a, n in enumerate(update.shape))
@@ -110,5 +118,5 @@ def scatter(call: Call) -> Any:
     laplacian = None
     if any(jet.laplacian is not None for jet in call.jets):
         jets = call.jets
-        laplacian = jax.jvp(call.of_jets, [j.value for j in jets], [j.full_laplacian() for j in jets])[1]
-    return JetArray(value, (Jacobian.of(value.shape, terms), laplacian))
+        laplacian = jax.jvp(call.of_jets, [j.value for j in jets], [full_laplacian(j) for j in jets])[1]
+    return JetArray.of(value, Jacobian.of(value.shape, terms), laplacian)

@@ -3,35 +3,33 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flaxlap._src import tuning
 from flaxlap._src.algebra.jet import JetArray, is_jet
 from flaxlap._src.interpret import interpreter
-from flaxlap._src.interpret.registry import Call, rule_for
-
-# The copies are separate operations, which cost compile time.
-_MAX_TAPS = 32
+from flaxlap._src.interpret.context import Call, Result, rule_for
+from flaxlap._src.rules.generic import bilinear_map, linear_map
 
 
 def _stays_narrow(x: JetArray, mixed: Sequence[int], unmixed_within_tap: Sequence[int], taps: int) -> bool:
     """Whether the copies together hold less than the dense Jacobian over the `mixed` axes would."""
-    if not x.jacobian.terms or taps > _MAX_TAPS:
+    if not x.jacobian.terms or taps > tuning.MAX_TAPS:
         return False
     return taps * taps * len(x.jacobian.cover(unmixed_within_tap)) < 2 * len(x.jacobian.cover(mixed))
 
 
 def _taps(
     x: jax.Array,
-    fill: Any,
-    window: Any,
-    strides: Any,
-    padding: Any,
-    spacing: Any,
-    dilation: Any,
+    fill: float,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[Sequence[int]],
+    spacing: Sequence[int],
+    dilation: Sequence[int],
     out: Sequence[int],
 ) -> jax.Array:
     """Every element of each window, on a new last axis."""
@@ -45,8 +43,8 @@ def _taps(
 
 
 @rule_for("reduce_window_sum", "reduce_window_max", "reduce_window_min")
-def local_pooling(call: Call) -> Any:
-    x, p, out = call.args[0], call.params, call.equation.outvars[0].aval
+def local_pooling(call: Call) -> Result:
+    x, p, out = call.jets[0], call.params, call.node.results[0]
     window = p["window_dimensions"]
     mixed = [axis for axis, size in enumerate(window) if size > 1]
     if (
@@ -54,8 +52,8 @@ def local_pooling(call: Call) -> Any:
         or not jnp.issubdtype(x.dtype, jnp.floating)
         or not _stays_narrow(x, mixed, [], math.prod(window))
     ):
-        return NotImplemented
-    kind = call.primitive.name.rpartition("_")[2]
+        return linear_map(call)
+    kind = call.node.name.rpartition("_")[2]
 
     def pool(x: jax.Array) -> jax.Array:
         fill = {"sum": 0, "max": -jnp.inf, "min": jnp.inf}[kind]
@@ -70,14 +68,14 @@ def local_pooling(call: Call) -> Any:
 
 
 @rule_for("conv_general_dilated")
-def local_convolution(call: Call) -> Any:
-    (x, kernel), p, out = call.args, call.params, call.equation.outvars[0].aval
+def local_convolution(call: Call) -> Result:
+    (x, kernel), p, out = call.args, call.params, call.node.results[0]
     image_axes, kernel_axes, out_axes = p["dimension_numbers"]
     window = [kernel.shape[axis] for axis in kernel_axes[2:]]
-    if is_jet(kernel) or p["batch_group_count"] > 1 or not out.size:
-        return NotImplemented
+    if is_jet(kernel) or not is_jet(x) or p["batch_group_count"] > 1 or not out.size:
+        return bilinear_map(call)
     if not _stays_narrow(x, image_axes[1:], image_axes[1:2], math.prod(window)):
-        return NotImplemented
+        return bilinear_map(call)
     groups = p["feature_group_count"]
 
     def convolve(x: jax.Array) -> jax.Array:
@@ -88,7 +86,9 @@ def local_convolution(call: Call) -> Any:
         )
         taps = _taps(x, 0, [1, 1, *window], strides, [(0, 0), (0, 0), *p["padding"]], spacing, dilation, size)
         taps = taps.reshape(len(x), groups, -1, *taps.shape[2:])
-        matrices = jnp.transpose(kernel, kernel_axes).reshape(groups, -1, taps.shape[2], taps.shape[-1])
+        matrices = jnp.transpose(call.values[1], kernel_axes).reshape(
+            groups, -1, taps.shape[2], taps.shape[-1]
+        )
         y = jnp.einsum(
             "ngf...t,goft->ngo...", taps, matrices, precision=p["precision"], preferred_element_type=out.dtype
         )

@@ -1,20 +1,19 @@
-"""Counts the operations, bytes and kernels of a jaxpr, by the numbered name scope that they are in."""
+"""Counts the operations, bytes and kernels of a jaxpr, by the step of the plan that made them."""
 
 import collections
 import dataclasses
 import math
 import re
-from typing import Any
 
 import jax
 
 from flaxlap._src import versions
 from flaxlap._src.chunking.sample_program import size_in_bytes
 from flaxlap._src.kernels.runtime.op import kernel_p
-from flaxlap._src.rules import families
+from flaxlap._src.passes import families
 
 _VIEWS = ("broadcast_in_dim", "optimization_barrier", "reshape", "squeeze", "stop_gradient")
-_SCOPE = re.compile(r"flaxlap_row_(\d+)")
+_SCOPE = re.compile(r"flaxlap_step_\d+")
 
 
 @dataclasses.dataclass
@@ -24,11 +23,7 @@ class Cost:
     kernels: set[str] = dataclasses.field(default_factory=set)
 
 
-def scope_name(number: int) -> str:
-    return f"flaxlap_row_{number}"
-
-
-def _elements(var: Any) -> int:
+def _elements(var: versions.Atom) -> int:
     return math.prod(getattr(var.aval, "shape", ()))
 
 
@@ -55,9 +50,9 @@ def _platform() -> str:
     return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
 
 
-def _add(costs: dict[int, Cost], jaxpr: versions.Jaxpr, scope: int, repeats: int) -> None:
+def _add(costs: dict[str, Cost], jaxpr: versions.Jaxpr, scope: str, repeats: int) -> None:
     for eqn in versions.prune(versions.hoist_constants(jaxpr)[0]).jaxpr.eqns:
-        own = int([scope, *_SCOPE.findall(str(eqn.source_info.name_stack))][-1])
+        own = [scope, *_SCOPE.findall(str(eqn.source_info.name_stack))][-1]
         cost, inner, avals = costs[own], versions.sub_jaxprs(eqn), [var.aval for var in eqn.invars]
         if eqn.primitive is kernel_p:
             site = eqn.params["site"]
@@ -72,8 +67,8 @@ def _add(costs: dict[int, Cost], jaxpr: versions.Jaxpr, scope: int, repeats: int
             cost.bytes += repeats * sum(map(size_in_bytes, eqn.outvars))
 
 
-def by_scope(jaxpr: versions.Jaxpr) -> dict[int, Cost]:
-    """The work outside all scopes is under -1. A while loop counts once, and each branch of a cond."""
-    costs: dict[int, Cost] = collections.defaultdict(Cost)
-    _add(costs, jaxpr, -1, 1)
+def by_scope(jaxpr: versions.Jaxpr) -> dict[str, Cost]:
+    """The work outside all scopes is under "". A while loop counts once, and each branch of a cond."""
+    costs: dict[str, Cost] = collections.defaultdict(Cost)
+    _add(costs, jaxpr, "", 1)
     return costs

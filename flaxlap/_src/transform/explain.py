@@ -1,22 +1,21 @@
 """What the transform will do for a function, as a table."""
 
-import contextlib
 import dataclasses
 import html
 import os
-from collections.abc import Callable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 
-from flaxlap._src import errors
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.jet import JetArray, is_jet
-from flaxlap._src.interpret.registry import Call
-from flaxlap._src.rules import families
-from flaxlap._src.rules.marker import marker_p
-from flaxlap._src.transform import arguments, laplacian
-from flaxlap._src.transform import costs as _costs
+from flaxlap._src.algebra.support import Index
+from flaxlap._src.interpret.context import Step
+from flaxlap._src.passes import families
+from flaxlap._src.passes.graph import Node
+from flaxlap._src.transform import arguments, costs, laplacian
+from flaxlap._src.transform.tracing import UserCall
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Row:
     """One layer, or one source line outside the layers that have rules.
 
     Attributes:
-        path: The layer's path in its model; empty for a source line.
+        path: The layer's path in its model, or the name scope of a source line.
         source: The user's file and line.
         rule: The layer's rule, or the primitive rules that ran.
         kernel: The native kernels used, and why XLA runs in place of any.
@@ -33,6 +32,8 @@ class Row:
         operations: Floating-point operations for one sample.
         bytes: Written for one sample, if XLA fuses nothing.
         lost_sparsity: Where and why a sparse Jacobian became dense here, or None.
+        plan: The steps that ran, each group with its members in brackets.
+        declined: Why each group that did not run as one did not.
     """
 
     path: str
@@ -44,6 +45,8 @@ class Row:
     operations: int = 0
     bytes: int = 0
     lost_sparsity: str | None = None
+    plan: tuple[str, ...] = ()
+    declined: tuple[str, ...] = ()
 
 
 def _short(count: float) -> str:
@@ -61,26 +64,35 @@ class Explanation:
     rows: tuple[Row, ...]
 
     def _cells(self) -> list[list[str]]:
-        cells = [["layer or line", "rule", "kernel", "Jacobian", "width", "operations", "bytes"]]
+        cells = [["layer and line", "rule", "kernel", "Jacobian", "width", "operations", "bytes", "plan"]]
         for row in self.rows:
             counts = [str(row.width), _short(row.operations), _short(row.bytes)]
+            place = f"{row.path} {os.path.basename(row.source.split(', ')[0])}".lstrip()
             cells.append(
-                [row.path or os.path.basename(row.source), row.rule, row.kernel, row.structure, *counts]
+                [
+                    place,
+                    row.rule,
+                    row.kernel,
+                    row.structure,
+                    *counts,
+                    "; ".join([textwrap.shorten(" ".join(row.plan), 60), *row.declined]),
+                ]
             )
         totals = sum(row.operations for row in self.rows), sum(row.bytes for row in self.rows)
-        return [*cells, ["total", "", "", "", "", *map(_short, totals)]]
+        return [*cells, ["total", "", "", "", "", *map(_short, totals), ""]]
 
     def _notes(self) -> list[str]:
-        return list(
-            dict.fromkeys(f"Sparsity is lost {row.lost_sparsity}." for row in self.rows if row.lost_sparsity)
-        )
+        return [
+            *dict.fromkeys(f"Sparsity is lost {row.lost_sparsity}." for row in self.rows if row.lost_sparsity)
+        ]
 
     def __repr__(self) -> str:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells)]
         lines = [
             "  ".join(
-                cell.ljust(n) if i < 4 else cell.rjust(n) for i, (cell, n) in enumerate(zip(line, widths))
+                cell.rjust(n) if 4 <= i < 7 else cell.ljust(n)
+                for i, (cell, n) in enumerate(zip(line, widths))
             )
             for line in cells
         ]
@@ -96,75 +108,78 @@ class Explanation:
         return f"<table>{line(head, 'th')}{''.join(line(cells, 'td') for cells in body)}</table>{notes}"
 
 
-def _is_dense(jet: JetArray, inputs: int) -> bool:
-    return bool(jet.jacobian.terms) and len(jet.jacobian.cover()) >= inputs
+def _is_dense(indices: list[Index], step: Step) -> bool:
+    return bool(indices) and len(support.union(indices)) >= step.directions
 
 
-def _structure(jet: JetArray, inputs: int) -> str:
-    def kind(index: support.Index) -> str:
-        return "dense" if len(index) >= inputs else "partial" if support.is_uniform(index) else "sparse"
+def _structure(indices: list[Index], step: Step) -> str:
+    def kind(index: Index) -> str:
+        return (
+            "dense" if len(index) >= step.directions else "partial" if support.is_uniform(index) else "sparse"
+        )
 
-    return " + ".join(sorted({kind(term.index) for term in jet.jacobian.terms})) or "constant"
+    return " + ".join(sorted(set(map(kind, indices)))) or "constant"
 
 
-def _why_dense(call: Call, rule: str) -> str:
-    name = call.primitive.name
-    if (
-        name in ("gather", "dynamic_slice", "dynamic_update_slice", *families.SCATTERS)
-        and rule == "linear_map"
-    ):
+def _why_dense(node: Node) -> str:
+    name = node.source.equation.primitive.name
+    if name in ("gather", *families.SCATTERS) and node.body is None and not node.operands[1].constant:
         return f"the positions of `{name}` are only known at run time"
     if name in ("dot_general", *families.REDUCTIONS, *families.SCATTERS):
         return f"`{name}` sums over elements that between them depend on every input"
-    if name in families.POINTWISE:
+    if name in families.POINTWISE and node.body is None:
         return f"the operands of `{name}` between them depend on every input"
-    return f"`{name}` mixes elements that between them depend on every input"
+    return f"`{node.op.name}` mixes elements that between them depend on every input"
 
 
-class _Recorder:
-    """Sorts the calls into rows. Looking at a Jacobian undoes its fusion, so costs need a pass without."""
+def _rows_of_steps(journal: Sequence[Step]) -> Iterator[list[Step]]:
+    """All steps of a layer make one row. So do neighbours with one call stack, up to the next product."""
+    rows: dict[Hashable, list[Step]] = {}
+    last: Hashable = None
+    for step in journal:
+        source = step.node.source
+        place = source.layer or (source.scope, source.stack)
+        is_product = lambda own: own.node.source.equation.primitive.name == "dot_general" and not own.declined
+        if source.layer:
+            last = place
+        elif (
+            not isinstance(last, tuple)
+            or last[0] != place
+            or (is_product(step) and any(map(is_product, rows[last])))
+        ):
+            last = place, len(rows)
+        rows.setdefault(last, []).append(step)
+    return iter(rows.values())
 
-    def __init__(self, looks: bool) -> None:
-        self.rows: dict[tuple[str, str], Row] = {}
-        self._looks = looks
-        self._open: list[tuple[str, str]] = []
-        self._credits: dict[Call, str] = {}
 
-    @contextlib.contextmanager
-    def scope(self, call: Call) -> Iterator[None]:
-        source = errors.source_line(call.equation.source_info)
-        mark = call.params["mark"] if call.primitive is marker_p else None
-        path = (mark and (mark.path or call.context.path or mark.name)) or call.context.path
-        key = (path, "") if path else ("", source)
-        if not mark and self._open and self._open[-1][0]:
-            key = self._open[-1]
-        self.rows.setdefault(key, Row(key[0], source))
-        self._open.append(key)
-        with jax.named_scope(_costs.scope_name(list(self.rows).index(key))):
-            yield
-        self._open.pop()
-
-    def credit(self, call: Call, name: str) -> None:
-        self._credits[call] = name
-
-    def saw(self, call: Call, rule: str, results: list[Any]) -> None:
-        jets, key, inputs = [*filter(is_jet, results)], self._open[-1], call.context.metric.size
-        if not self._looks:
-            return
-        row = self.rows[key]
-        if call in self._credits:
-            row = dataclasses.replace(row, rule=self._credits.pop(call))
-        elif not row.path and rule != "inline":
-            names = dict.fromkeys([*filter(None, row.rule.split(", ")), call.primitive.name])
-            row = dataclasses.replace(row, rule=", ".join([*names][:3] + ["..."] * (len(names) > 3)))
-        if jets:
-            widest = max(jets, key=lambda jet: jet.jacobian.width)
-            row = dataclasses.replace(row, structure=_structure(widest, inputs), width=widest.jacobian.width)
-            newly = _is_dense(widest, inputs) and not any(_is_dense(x, inputs) for x in call.jets)
-            looks_inside = call.primitive is marker_p or rule == "inline"
-            if newly and not looks_inside and not row.lost_sparsity:
-                row = dataclasses.replace(row, lost_sparsity=f"{call.where}: {_why_dense(call, rule)}")
-        self.rows[key] = row
+def _row(steps: Sequence[Step], cost_of: dict[str, costs.Cost]) -> Row:
+    source, ran = steps[0].node.source, [step for step in steps if not step.declined]
+    names = [*dict.fromkeys(step.node.op.name for step in ran)]
+    own, declined, lost = [cost_of[step.scope] for step in steps], [], []
+    for step in steps:
+        node = step.node
+        declined += [f"no {node.op.name} kernel: {step.declined}"] * bool(step.declined) + [node.note] * bool(
+            node.note
+        )
+        if any(_is_dense(y, step) for y in step.results) and not any(
+            _is_dense(x, step) for x in step.operands
+        ):
+            lost.append(f"{node.source.where}: {_why_dense(node)}")
+    last = next((step for step in reversed(steps) if step.results), steps[0])
+    widest = max(last.results, key=lambda indices: sum(map(len, indices)), default=[])
+    return Row(
+        path=source.layer or source.scope,
+        source=source.line,
+        rule=source.rule or ", ".join(names[:3] + ["..."] * (len(names) > 3)),
+        kernel=", ".join(sorted({name for cost in own for name in cost.kernels})) or "XLA",
+        structure=_structure(widest, last),
+        width=sum(map(len, widest)),
+        operations=sum(cost.operations for cost in own),
+        bytes=sum(cost.bytes for cost in own),
+        lost_sparsity=next(iter(lost), None),
+        plan=tuple(repr(step.node) for step in ran),
+        declined=tuple(declined),
+    )
 
 
 def explain(
@@ -183,7 +198,7 @@ def explain(
 
     Returns:
         A table with a row for each layer that has a rule, and for each other source line. It gives the
-        rule and kernel, the Jacobian's structure and width, the cost, and where sparsity is lost.
+        plan and kernel, the Jacobian's structure and width, the cost, and where sparsity is lost.
 
     Example:
         >>> import flaxlap, jax.numpy as jnp
@@ -196,26 +211,12 @@ def explain(
     leaves, tree = jax.tree.flatten((args, weights), lambda x: isinstance(x, jax.ShapeDtypeStruct))
     abstract = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
-    def traced(recorder: _Recorder) -> Any:
-        def run(arrays: dict[int, jax.Array]) -> list[Any]:
-            own = (
-                tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-                if arrays
-                else (args, weights)
-            )
-            options: dict[str, Any] = {"argnums": argnums, "has_aux": has_aux, "kernels": kernels}
-            out = laplacian.evaluate(fn, own[0], {}, weights=own[1], observer=recorder, **options)
-            return jax.tree.leaves(out[0] if has_aux else out)
+    journal: list[Step] = []
 
-        return jax.make_jaxpr(run)(abstract)
+    def run(arrays: dict[int, jax.Array]) -> list[jax.Array]:
+        own = tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]) if arrays else (args, weights)
+        out = laplacian.evaluate(UserCall(fn, own[0], {}, argnums, has_aux), own[1], kernels, journal)
+        return jax.tree.leaves(out[0] if has_aux else out)
 
-    described, priced = _Recorder(looks=True), _Recorder(looks=False)
-    traced(described)
-    costs = _costs.by_scope(traced(priced))
-    cost_of = {key: costs[number] for number, key in enumerate(priced.rows)}
-    rows = []
-    for key, row in described.rows.items():
-        cost = cost_of.get(key, _costs.Cost())
-        kernel = ", ".join(sorted(cost.kernels)) or "XLA"
-        rows.append(dataclasses.replace(row, kernel=kernel, operations=cost.operations, bytes=cost.bytes))
-    return Explanation(tuple(row for row in rows if row.rule))
+    cost_of = costs.by_scope(jax.make_jaxpr(run)(abstract))
+    return Explanation(tuple(_row(steps, cost_of) for steps in _rows_of_steps(journal)))

@@ -9,12 +9,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from flaxlap._src import errors, versions
-from flaxlap._src.algebra.jet import is_jet
-from flaxlap._src.interpret import interpreter, registry
-from flaxlap._src.interpret.registry import Call
 from flaxlap._src.kernels.runtime.op import jvp_through
-from flaxlap._src.rules import staging
-from flaxlap._src.rules.staging import FlatRule
+from flaxlap._src.passes import staging
+from flaxlap._src.passes.staging import FlatRule
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -79,22 +76,6 @@ versions.register_batching(marker_p, _batch)
 # The mark dissolves under differentiation: its rule is for the function, not for the derivative.
 ad.primitive_jvps[marker_p] = lambda x, t, *, jaxpr, mark: jvp_through(versions.as_function(jaxpr), x, t)
 ad.primitive_transposes[marker_p] = _transpose
-
-
-def marked_call(call: Call) -> Any:
-    mark: Mark = call.params["mark"]
-    context = call.context.replace(path=mark.path or call.context.path)
-    with jax.named_scope(mark.path or mark.name):
-        # The rule cannot see the derivatives of what the call closed over.
-        if not any(map(is_jet, call.args[: mark.closure])):
-            own = dataclasses.replace(call, args=call.args[mark.closure :], context=context)
-            if (results := staging.run_rule(mark.rule, own, mark.name)) is not NotImplemented:
-                return registry.credit(call, f"{mark.name} rule", results)
-        results = interpreter.run(call.params["jaxpr"], call.args, context, call.wanted)
-        return registry.credit(call, "primitives", results)
-
-
-registry.set_rule(marker_p, marked_call)
 
 
 def with_jets(varying: Sequence[bool], args: Sequence[Any]) -> list[Any]:

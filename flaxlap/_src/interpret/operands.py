@@ -6,13 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.jet import MaybeArray
+from flaxlap._src.algebra.jacobian import Jacobian
+from flaxlap._src.algebra.jet import JetArray, MaybeArray
 from flaxlap._src.algebra.metric import Diagonal, Metric
 from flaxlap._src.algebra.support import Index, Shape
-from flaxlap._src.algebra.term import expand
-
-# Shorter rows would leave most vector lanes of a kernel idle.
-MIN_FEATURES = 8
+from flaxlap._src.algebra.term import Term, expand
 
 
 def as_rows(x: MaybeArray, shape: Shape) -> MaybeArray:
@@ -24,8 +22,9 @@ def slots_by_rows(data: jax.Array, shape: Shape) -> jax.Array:
     return expand(data, shape).reshape(len(data), math.prod(shape[:-1]), shape[-1])
 
 
-def is_shared_by_rows(data: jax.Array) -> bool:
-    return math.prod(data.shape[1:-1]) == 1
+def jet_from_rows(value: jax.Array, index: Index, jacobian: jax.Array, laplacian: jax.Array) -> JetArray:
+    term = Term(jacobian.reshape(len(index), *value.shape), index)
+    return JetArray.of(value, Jacobian.of(value.shape, [term]), laplacian.reshape(value.shape))
 
 
 def weights(metric: Metric, index: Index, shape: Shape, dtype: jnp.dtype) -> dict[str, jax.Array] | None:

@@ -4,21 +4,21 @@ A Jacobian keeps its structure along those axes, whatever happens along the othe
 """
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jax.extend.core import Literal
 
 from flaxlap._src import versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.support import Shape
-from flaxlap._src.rules import families
+from flaxlap._src.passes import families
+from flaxlap._src.passes.graph import Params
 
 # One independent axis: its number in each operand, then in each result; None where it is missing.
 Tie = tuple[int | None, ...]
 
 
-def _same_axes(shapes: Sequence[Shape], axes: Any) -> list[Tie]:
+def _same_axes(shapes: Sequence[Shape], axes: Iterable[int]) -> list[Tie]:
     return [tuple(axis if axis < len(shape) else None for shape in shapes) for axis in axes]
 
 
@@ -31,19 +31,19 @@ def _dropping(shapes: Sequence[Shape], dropped: Sequence[int]) -> list[Tie]:
     return [(old, *[new] * (len(shapes) - 1)) for new, old in enumerate(kept)]
 
 
-def _untouched(shapes: Sequence[Shape], *changes: Sequence[Any]) -> list[Tie]:
+def _untouched(shapes: Sequence[Shape], *changes: Sequence[bool]) -> list[Tie]:
     """Ties the axes that keep their size, and at which each list of `changes` holds its default."""
     axes = [axis for axis, size in enumerate(shapes[-1]) if size == shapes[0][axis]]
     return _same_axes(shapes, [axis for axis in axes if not any(change[axis] for change in changes)])
 
 
-def _window(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
+def _window(shapes: Sequence[Shape], p: Params) -> list[Tie]:
     names = ("window_dimensions", "window_strides", "base_dilation")
     sizes = [[n != 1 for n in p[name]] for name in names if name in p]
     return _untouched(shapes, *sizes, [any(pair) for pair in p["padding"]])
 
 
-def _dot(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
+def _dot(shapes: Sequence[Shape], p: Params) -> list[Tie]:
     (left_sum, right_sum), (left_batch, right_batch) = p["dimension_numbers"]
     pairs: list[Tie] = list(zip(left_batch, right_batch))
     pairs += [(a, None) for a in range(len(shapes[0])) if a not in (*left_sum, *left_batch)]
@@ -51,12 +51,12 @@ def _dot(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
     return [(*pair, axis) for axis, pair in enumerate(pairs)]
 
 
-def _convolution(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
+def _convolution(shapes: Sequence[Shape], p: Params) -> list[Tie]:
     image, _, out = p["dimension_numbers"]
     return [(image[0], None, out[0])] if p["batch_group_count"] == 1 else []
 
 
-def _gather(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
+def _gather(shapes: Sequence[Shape], p: Params) -> list[Tie]:
     numbers = p["dimension_numbers"]
     gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     windows = zip([axis for axis in range(len(shapes[0])) if axis not in gone], numbers.offset_dims)
@@ -66,7 +66,7 @@ def _gather(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
     return ties + [(old, None, batch[i]) for old, i in pairs]
 
 
-def _scatter(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
+def _scatter(shapes: Sequence[Shape], p: Params) -> list[Tie]:
     numbers = p["dimension_numbers"]
     gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = zip([axis for axis in range(len(shapes[0])) if axis not in gone], numbers.update_window_dims)
@@ -77,17 +77,17 @@ def _scatter(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
     return ties + [(a, None, batch[i], a) for a, i in pairs]
 
 
-def _reshape(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
+def _reshape(shapes: Sequence[Shape], p: Params) -> list[Tie]:
     if p["dimensions"] is not None or 0 in shapes[0]:
         return []
     return [(a[0], b[0]) for a, b in support.reshape_groups(shapes[0], shapes[-1]) if len(a) == len(b) == 1]
 
 
-def _stack(shapes: Sequence[Shape], p: dict[str, Any]) -> list[Tie]:
+def _stack(shapes: Sequence[Shape], p: Params) -> list[Tie]:
     return [(*[axis] * (len(shapes) - 1), axis + (axis >= p["axis"])) for axis in range(len(shapes[0]))]
 
 
-_TIES: dict[str, Callable[[Sequence[Shape], dict[str, Any]], list[Tie]]] = {
+_TIES: dict[str, Callable[[Sequence[Shape], Params], list[Tie]]] = {
     **dict.fromkeys(families.POINTWISE, lambda s, p: _all_but(s)),
     **dict.fromkeys(families.PLACEMENTS, lambda s, p: _all_but(s) if len(set(s)) == 1 else []),
     **dict.fromkeys(families.REDUCTIONS, lambda s, p: _dropping(s, p["axes"])),
@@ -118,7 +118,7 @@ _TIES: dict[str, Callable[[Sequence[Shape], dict[str, Any]], list[Tie]]] = {
 }
 
 
-def _shape(var: Any) -> Shape:
+def _shape(var: versions.Atom) -> Shape:
     return getattr(var.aval, "shape", ())
 
 
@@ -128,6 +128,13 @@ def ties_of(eqn: versions.Equation) -> list[Tie]:
     return _TIES[eqn.primitive.name]([_shape(var) for var in (*eqn.invars, *eqn.outvars)], eqn.params)
 
 
+def whole_axes(eqn: versions.Equation) -> list[Tie]:
+    """The window axes that a gather or scatter takes whole; arrays need not be stored along them."""
+    return [
+        tie for tie in ties_of(eqn) if tie[0] not in eqn.params["dimension_numbers"].operand_batching_dims
+    ]
+
+
 # For a variable that depends on the inputs: its axis for each label that is still independent.
 _Labels = dict[int, int]
 
@@ -135,7 +142,7 @@ _Labels = dict[int, int]
 def _propagate(eqn: versions.Equation, inputs: list[_Labels | None]) -> list[_Labels | None]:
     if eqn.primitive.name in families.CALLS and versions.is_jax_primitive(eqn.primitive):
         return _follow(versions.sub_jaxprs(eqn)[0], inputs)
-    outputs: list[Any] = [{} for _ in eqn.outvars]
+    outputs: list[_Labels] = [{} for _ in eqn.outvars]
     dependent = [(i, labels) for i, labels in enumerate(inputs) if labels is not None]
     for tie in ties_of(eqn):
         for label in dependent[0][1]:
@@ -143,13 +150,15 @@ def _propagate(eqn: versions.Equation, inputs: list[_Labels | None]) -> list[_La
                 for labels, axis in zip(outputs, tie[len(inputs) :]):
                     if axis is not None:
                         labels[label] = axis
-    return outputs
+    return [*outputs]
 
 
 def _follow(jaxpr: versions.Jaxpr, inputs: Sequence[_Labels | None]) -> list[_Labels | None]:
-    env: dict[Any, _Labels | None] = collections.defaultdict(lambda: None, zip(jaxpr.jaxpr.invars, inputs))
+    env: dict[versions.Atom, _Labels | None] = collections.defaultdict(
+        lambda: None, zip(jaxpr.jaxpr.invars, inputs)
+    )
 
-    def read(variables: Sequence[Any]) -> list[_Labels | None]:
+    def read(variables: Sequence[versions.Atom]) -> list[_Labels | None]:
         return [None if isinstance(var, Literal) else env[var] for var in variables]
 
     for eqn in jaxpr.jaxpr.eqns:
@@ -158,7 +167,7 @@ def _follow(jaxpr: versions.Jaxpr, inputs: Sequence[_Labels | None]) -> list[_La
     return read(jaxpr.jaxpr.outvars)
 
 
-def _candidates(shapes: Sequence[Shape]) -> Iterator[Tie]:
+def _candidates(shapes: Sequence[Shape]) -> Iterator[tuple[int, ...]]:
     """Axes of equal size, counted from the front and from the back."""
     rank = min(map(len, shapes))
     ties = [tuple(axis for _ in shapes) for axis in range(rank)]
@@ -169,10 +178,10 @@ def _candidates(shapes: Sequence[Shape]) -> Iterator[Tie]:
             yield tie
 
 
-def ties_through(jaxpr: versions.Jaxpr) -> list[Tie]:
-    """The independent axes of a whole jaxpr. An output that is constant has None."""
-    candidates = list(_candidates([aval.shape for aval in jaxpr.in_avals]))
-    inputs: list[Any] = [dict(enumerate(axes)) for axes in zip(*candidates)]
+def ties_through(jaxpr: versions.Jaxpr, constants: int = 0) -> list[Tie]:
+    """The independent axes of a whole jaxpr. It starts with `constants`. A constant output has None."""
+    candidates = list(_candidates([aval.shape for aval in jaxpr.in_avals[constants:]]))
+    inputs = [*[None] * constants, *(dict(enumerate(axes)) for axes in zip(*candidates))]
     outputs = _follow(jaxpr, inputs) if candidates else []
     return [
         (*tie, *(None if labels is None else labels[label] for labels in outputs))

@@ -43,36 +43,30 @@ WINDOWS = _names(
     "reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add select_and_scatter_add"
 )
 
+# Cheap enough to compute twice, and equal if their operands and parameters are.
+CHEAP = POINTWISE | REDUCTIONS | _names("broadcast_in_dim reshape squeeze `flaxlap_value`")
+
 # Evaluate their one jaxpr on their operands.
 PLAIN_CALLS = _names("call closed_call composite core_call eval_jaxpr jit program_order xla_metadata_call")
 CALLS = PLAIN_CALLS | _names("custom_jvp_call custom_vjp_call remat2")
 
-# Have no curvature in all of their operands together.
-PIECEWISE_LINEAR = (
-    PLACEMENTS
-    | WINDOWS
-    | (SCATTERS - {"scatter-mul"})
-    | _names(
-        """all_gather all_gather_invariant all_to_all approx_top_k bcoo_extract bcoo_fromdense
+# Have no curvature in all of their operands together, and no rule of their own.
+PIECEWISE_LINEAR = PLACEMENTS | _names(
+    """all_gather all_gather_invariant all_to_all approx_top_k bcoo_extract bcoo_fromdense
         bcoo_sort_indices bcoo_sum_duplicates bcoo_todense bcoo_transpose bcsr_extract bcsr_fromdense
-        bcsr_todense cummax cummin cumsum dynamic_slice dynamic_update_slice fft gather
-        optimization_barrier pad reduce_scatter sort top_k"""
-    )
+        bcsr_todense cummax cummin cumsum fft optimization_barrier reduce_scatter select_and_gather_add
+        select_and_scatter_add sort top_k"""
 )
 
 # Have no curvature in either of two operands alone.
 BILINEAR = _names(
-    """bcoo_dot_general bcoo_dot_general_sampled bcsr_dot_general conv_general_dilated coo_matmat
+    """bcoo_dot_general bcoo_dot_general_sampled bcsr_dot_general coo_matmat
     coo_matvec csr_matmat csr_matvec ragged_dot_general"""
 )
 
 # Have a derivative in JAX, and gain nothing from a rule of their own.
-GENERIC = (
-    MATRIX
-    | CUMULATIVE
-    | _names(
-        """bcoo_spdot_general call_hi_primitive coo_fromdense coo_todense csr_fromdense csr_todense
-        custom_vmap_call linear_call pallas_call random_gamma reduce reduce_prod reduce_window remat_opt
-        scatter-mul spsolve todense"""
-    )
+GENERIC = (MATRIX - {"triangular_solve"}) | _names(
+    """bcoo_spdot_general call_hi_primitive coo_fromdense coo_todense csr_fromdense csr_todense
+        cumlogsumexp cumprod custom_vmap_call linear_call pallas_call random_gamma reduce reduce_prod
+        reduce_window remat_opt scatter-mul spsolve todense"""
 )

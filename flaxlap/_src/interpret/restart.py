@@ -1,0 +1,105 @@
+"""Starts the derivatives anew at a vector h that has fewer entries than there are directions.
+
+Write h's Jacobian as J = Q R, for any invertible R. What follows is then differentiated along the rows of R,
+under the metric G = Q^T W Q. With R = I, cancellation would happen in G and square the condition number. So R
+makes the columns of Q orthogonal. It is held constant, because factors have no derivative once rank is lost.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from flaxlap._src import tuning
+from flaxlap._src.algebra.jacobian import Jacobian
+from flaxlap._src.algebra.jet import JetArray, Operand, is_jet
+from flaxlap._src.algebra.metric import HIGHEST, Dense, Diagonal, Metric
+from flaxlap._src.algebra.term import Term, masked
+
+# An elimination that would magnify rounding errors more than this is left out.
+_MAX_GROWTH = 16
+# Couplings of this many epsilons are the rounding errors of G itself.
+_ROUNDING = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Basis:
+    metric: Metric
+    before: Term | None = None  # Q, of shape [K, entries]; None if there was no restart after all
+
+    def finish(self, x: Operand) -> Operand:
+        """The chain rule, back to the inputs before the restart."""
+        if self.before is None or not is_jet(x):
+            return x
+        inner = x.jacobian.dense(self.metric.size, x.dtype)
+        wide = jnp.promote_types(self.before.data.dtype, x.dtype)
+        data = jnp.tensordot(self.before.data.astype(wide), inner.astype(wide), 1, precision=HIGHEST)
+        term = Term(data.astype(x.dtype), self.before.index.reshape(-1, *[1] * x.ndim))
+        return JetArray.of(x.value, Jacobian.of(x.shape, [term]), x.laplacian)
+
+
+def limit(metric: Metric) -> float:
+    """The most entries of a vector at which a restart may pay."""
+    return metric.size / _narrowing(metric)
+
+
+def _narrowing(metric: Metric) -> float:
+    return tuning.NARROWING if isinstance(metric, Diagonal) else tuning.NARROWING_OF_FULL_METRIC
+
+
+def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a, b, precision=HIGHEST)
+
+
+def _rotation(jacobian: jax.Array) -> jax.Array:
+    """Orthogonal columns, the first of which hold the largest directions: one step of subspace iteration."""
+    size = jacobian.shape[1]
+    start = np.random.default_rng(0).normal(size=(size, size)).astype(jacobian.dtype)
+    rotation = jnp.linalg.qr(_dot(_dot(jacobian.T, jacobian), start))[0]
+    return jnp.where(jnp.isfinite(rotation).all(), rotation, jnp.eye(size, dtype=rotation.dtype))
+
+
+def _elimination(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """U and its inverse, for gram = U^T diagonal U. Identities if that is ill conditioned."""
+    eye, lengths = jnp.eye(len(gram), dtype=gram.dtype), jnp.sqrt(jnp.diagonal(gram))
+    factor = lax.linalg.cholesky(gram / jnp.outer(lengths, lengths), symmetrize_input=False).T
+    inverse = lax.linalg.triangular_solve(factor, eye + 0 * factor)
+    stable, pivots = jnp.all(abs(inverse) < _MAX_GROWTH), jnp.diagonal(factor) * lengths
+    upper = factor * lengths[None] / pivots[:, None]
+    return jnp.where(stable, upper, eye), jnp.where(stable, inverse * pivots[None] / lengths[:, None], eye)
+
+
+def _without_rounding(gram: jax.Array) -> jax.Array:
+    """A kernel skips a metric's exact zeros. They keep their derivatives."""
+    fixed = lax.stop_gradient(gram)
+    couplings, lengths = masked(fixed, ~np.eye(len(gram), dtype=bool)), jnp.sqrt(abs(jnp.diagonal(fixed)))
+    small = abs(couplings) <= _ROUNDING * float(jnp.finfo(gram.dtype).eps) * jnp.outer(lengths, lengths)
+    return gram - masked(couplings, small.all())
+
+
+def begin(x: Operand, metric: Metric) -> tuple[Operand, Basis]:
+    """The seed and the basis of a restart at `x`; `x` itself if its Jacobian is narrow already."""
+    if (
+        not is_jet(x)
+        or not x.jacobian.terms
+        or len(x.jacobian.cover(range(x.ndim))) < x.size * _narrowing(metric)
+    ):
+        return x, Basis(metric)
+    term = x.jacobian.reshape((x.size,)).single([0])
+    # An entry that has no finite derivative takes its NaN along in the seed, where it can still be dropped.
+    data = term.expanded((x.size,))
+    finite = jnp.isfinite(data).any(0, keepdims=True)
+    slopes, data = jnp.where(finite, 1, lax.stop_gradient(data[:1])), masked(data, finite)
+    with jax.debug_nans(False), jax.debug_infs(False):
+        rotation = _rotation(lax.stop_gradient(data))
+        rotated = _dot(data, rotation)
+        upper, inverse = _elimination(lax.stop_gradient(_dot(rotated.T, rotated)))
+    gram = _dot(rotated.T, metric.lower(term.with_data(rotated), term.index))
+    gram = _without_rounding(_dot(inverse.T, _dot(gram, inverse)))
+    rows = (_dot(upper, rotation.T) * slopes).reshape(x.size, *x.shape)
+    seed = Jacobian.of(x.shape, [Term(rows, np.arange(x.size).reshape(-1, *[1] * x.ndim))])
+    return JetArray.of(x.value, seed, x.laplacian), Basis(
+        Dense(x.size, gram), term.with_data(_dot(rotated, inverse))
+    )

@@ -1,0 +1,162 @@
+"""The first pass: inlines calls and users' rules, notes what is constant, and drops steps that do nothing."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+from jax.extend.source_info_util import NameStack
+
+from flaxlap._src import versions
+from flaxlap._src.algebra.power import power
+from flaxlap._src.kernels.runtime.op import kernel_p
+from flaxlap._src.passes import families, staging, unpacking
+from flaxlap._src.passes.graph import Graph, Node, Source, Value, is_differentiable
+from flaxlap._src.passes.marker import marker_p
+from flaxlap._src.passes.recognise import determinant, patterns, softmax
+
+
+def _contents(node: Node) -> list[np.ndarray]:
+    return versions.on_host(node.function, *(x.constant() for x in node.operands if x.constant))
+
+
+def _stops_derivatives(name: str, operands: Sequence[Value]) -> bool:
+    # sign(z) = z / |z| is smooth for complex z.
+    flat = name in families.FLAT and not jnp.issubdtype(operands[0].dtype, jnp.complexfloating)
+    return flat or name == "stop_gradient"
+
+
+class _Builder:
+    def __init__(self, session: staging.Session) -> None:
+        self.session = session
+        self.nodes: list[Node] = []
+        self.constants: dict[Value, jax.Array] = {}
+        self.producers: dict[Value, Node] = {}
+        self._seen: dict[Hashable, Sequence[Value]] = {}
+
+    def constant(self, array: jax.Array, aval: versions.Type) -> Value:
+        known = not isinstance(array, jax.core.Tracer) and not versions.is_mutable(aval)
+        value = Value(aval, constant=functools.partial(versions.to_host, array) if known else None)
+        self.constants[value] = array
+        return value
+
+    def _literal(self, literal: Literal) -> Value:
+        array = literal.val if hasattr(literal.val, "shape") else np.asarray(literal.val, literal.aval.dtype)
+        return self.constant(array, literal.aval)
+
+    def inline(
+        self, jaxpr: versions.Jaxpr, args: Sequence[Value], caller: Source | None, names: NameStack
+    ) -> list[Value]:
+        closed = versions.closed(jaxpr)
+        body, (layer, rule) = closed.jaxpr, (caller.layer, caller.rule) if caller else ("", "")
+        env = {var: self.constant(array, var.aval) for var, array in zip(body.constvars, closed.consts)}
+        env.update(zip(body.invars, args, strict=True))
+
+        def read(atoms: Sequence[versions.Atom]) -> list[Value]:
+            return [self._literal(atom) if isinstance(atom, Literal) else env[atom] for atom in atoms]
+
+        for eqn in body.eqns:
+            source = Source(eqn, caller, names + eqn.source_info.name_stack, layer, rule)
+            env.update(zip(eqn.outvars, self._equation(source, read(eqn.invars)), strict=True))
+        return read(body.outvars)
+
+    def _call(self, fn: Callable[..., object], args: Sequence[Value], source: Source) -> list[Value]:
+        with source.equation.ctx.manager:
+            jaxpr = jax.make_jaxpr(fn)(*(x.aval for x in args))
+        return self.inline(jaxpr, args, source, source.names)
+
+    def _by_rule(
+        self, rule: staging.FlatRule, name: str, args: list[Value], at: Source
+    ) -> list[Value] | None:
+        jaxpr = staging.trace_rule(rule, name, args, at, self.session)
+        return jaxpr and self.inline(jaxpr, args, at, at.names)
+
+    def _marked(self, source: Source, operands: list[Value]) -> list[Value]:
+        mark, jaxpr = source.equation.params["mark"], source.equation.params["jaxpr"]
+        names = source.names.extend(mark.path or mark.name)
+        source = dataclasses.replace(source, names=names, layer=mark.path or source.layer or mark.name)
+        # The rule cannot see the derivatives of what the call closed over.
+        if not any(x.varies for x in operands[: mark.closure]):
+            ruled = dataclasses.replace(source, rule=f"{mark.name} rule")
+            if (results := self._by_rule(mark.rule, mark.name, operands[mark.closure :], ruled)) is not None:
+                return results
+        return self.inline(jaxpr, operands, dataclasses.replace(source, rule="primitives"), names)
+
+    def _expanded(self, node: Node) -> Sequence[Value] | None:
+        """The results of a node on varying operands, if simpler nodes or none at all can give them."""
+        source, operands, eqn = node.source, list(node.operands), node.source.equation
+        if node.op is marker_p:
+            return self._marked(source, operands)
+        if rule := staging.primitive_rules.get(eqn.primitive):
+            name = f"`{node.op.name}`"
+            if (results := self._by_rule(functools.partial(rule, eqn), name, operands, source)) is not None:
+                return results
+        if node.op is kernel_p:
+            return self._call(node.params["site"].reference, operands, source)
+        if isinstance(node.op, staging.Staged) and node.params["session"] is not self.session:
+            return self._call(node.op.meaning, operands, source)
+        calls = node.name in families.PLAIN_CALLS and not determinant.is_slogdet(node)
+        if calls or softmax.is_library_softmax(node):
+            return self.inline(versions.sub_jaxprs(eqn)[0], operands, source, source.names)
+        if node.name == "select_n" and (case := operands[0].number) is not None:
+            return [operands[1 + int(case)]]
+        if found := unpacking.simplified(node, self.producers):
+            return self._call(*found, source)
+        return patterns.unchanged(node, self.producers)
+
+    def _equation(self, source: Source, operands: list[Value]) -> Sequence[Value]:
+        node = self._node(source, tuple(operands))
+        if node.varying and (results := self._expanded(node)) is not None:
+            return results
+        if node.varying and node.name in families.CHEAP:
+            key = node.op, node.operands, tuple(node.params.items()), source.equation.ctx
+            if self._seen.setdefault(key, node.results) is not node.results:
+                return self._seen[key]
+        self.nodes.append(node)
+        self.producers.update(dict.fromkeys(node.results, node))
+        return node.results
+
+    def _node(self, source: Source, operands: tuple[Value, ...]) -> Node:
+        eqn = source.equation
+        function = functools.partial(versions.bind_all, eqn)
+        node = Node(eqn.primitive, operands, operands, (), source, function, eqn.params)
+        varies, depends = any(x.varies for x in operands), any(x.depends for x in operands)
+        if isinstance(node.op, staging.Staged) and node.params["session"] is self.session:
+            inputs, varies = tuple(operands[node.op.inputs]), varies and node.op.gives_jet
+            node = dataclasses.replace(node, inputs=inputs, function=node.op.meaning)
+        elif _stops_derivatives(node.name, operands) and eqn.primitive not in staging.primitive_rules:
+            node, varies = dataclasses.replace(node, inputs=()), False
+        elif node.name == "pow" and varies:
+            node = dataclasses.replace(node, function=lambda x, y: [power(x, y)])
+        elif node.name in ("custom_jvp_call", "custom_vjp_call") and varies:
+            # A rule that indexes its argument by a traced position would fail on a NumPy literal.
+            node = dataclasses.replace(node, function=lambda *xs: function(*map(jnp.asarray, xs)))
+        known = all(x.constant for x in operands) and not eqn.effects and "axis_name" not in eqn.params
+        contents = functools.cache(functools.partial(_contents, node))
+
+        def result(i: int, aval: versions.Type) -> Value:
+            constant = (lambda: contents()[i]) if known and not versions.varying_mesh_axes(aval) else None
+            return Value(aval, varies and is_differentiable(aval), depends, constant)
+
+        return dataclasses.replace(node, results=tuple(result(i, y.aval) for i, y in enumerate(eqn.outvars)))
+
+
+def normalise(
+    jaxpr: versions.Jaxpr,
+    fixed: Sequence[jax.Array | None],
+    wanted: Sequence[bool],
+    session: staging.Session,
+    caller: Source | None = None,
+) -> Graph:
+    """The graph of `jaxpr` as a function of the arguments for which `fixed` holds None."""
+    builder, avals = _Builder(session), versions.closed(jaxpr).in_avals
+    args = [
+        Value(aval, True, True) if x is None else builder.constant(x, aval) for x, aval in zip(fixed, avals)
+    ]
+    outputs = tuple(builder.inline(jaxpr, args, caller, NameStack()))
+    goals = tuple(x for x, want in zip(outputs, wanted, strict=True) if want)
+    inputs = tuple(x for x in args if x.varies)
+    return Graph(inputs, builder.constants, tuple(builder.nodes), outputs, goals).rewritten()

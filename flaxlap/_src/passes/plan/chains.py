@@ -1,0 +1,99 @@
+"""Groups elementwise nodes of one base. They are one function, whose derivatives are taken on values."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from flaxlap._src import errors, versions
+from flaxlap._src.passes import axes, families, staging
+from flaxlap._src.passes.graph import Form, Graph, Matcher, Node, Value
+
+_STEPS = families.CURVED | families.KINKED | {"add", "add_any", "sub", "mul", "neg", "select_n"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Chain(Form):
+    base: Value
+    masking: frozenset[Node]  # its custom derivatives that may drop a NaN
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Picked(Form):
+    """A chain, then a gather of few entries. Picking first is less work, and no other's pole meets W."""
+
+    chain: Node
+    gather: Node
+
+
+def _second_derivative(node: Node) -> versions.Jaxpr | None:
+    """Of a `custom_jvp` function that is real and elementwise; None for any other."""
+    (like, *others), varying = node.results, [i for i, x in enumerate(node.operands) if x.varies]
+    alike = all((x.shape, x.dtype) == (like.shape, like.dtype) for x in node.varying)
+    if (
+        others
+        or not alike
+        or not jnp.issubdtype(like.dtype, jnp.floating)
+        or varying[0] < node.params["num_consts"]
+    ):
+        return None
+
+    def both(
+        operands: Sequence[jax.Array], x: list[jax.Array], u: list[jax.Array], v: list[jax.Array]
+    ) -> object:
+        fn = lambda *y: node.apply(*(dict(zip(varying, y)).get(i, c) for i, c in enumerate(operands)))
+        return jax.jvp(lambda y: jax.jvp(fn, y, v)[1], [x], [u])
+
+    try:
+        program = jax.make_jaxpr(both)([x.aval for x in node.operands], *[[x.aval for x in node.varying]] * 3)
+    except errors.DERIVATIVE_FAILURES:
+        return None
+    ties = axes.ties_through(program, constants=len(node.operands))
+    tied = [tie[0] for tie in ties if tie[-2] is not None and {*tie} <= {tie[0], None}]
+    elementwise = all(axis in tied for axis, size in enumerate(like.shape) if size > 1)
+    return program if elementwise and not versions.holds(program, "custom_lin") else None
+
+
+def matcher(graph: Graph) -> Matcher:
+    derivative = functools.cache(_second_derivative)
+
+    def is_step(node: Node) -> bool:
+        if node.name == "custom_jvp_call":
+            return derivative(node) is not None
+        known = node.name in _STEPS or node.op is staging.elementwise_p
+        return known and all(x.dtype == node.results[0].dtype for x in node.varying)
+
+    def find_bases(cuts: set[Value]) -> dict[Node, Value]:
+        bases: dict[Node, Value] = {}
+        for node in filter(is_step, graph.active):
+            makers = {x: None if x in cuts else graph.producer(x) for x in node.varying}
+            if len(own := {bases.get(maker, x) if maker else x for x, maker in makers.items()}) == 1:
+                bases[node] = own.pop()
+        return bases
+
+    # What some other node reads exists in full anyway, so later steps start from there.
+    longest = find_bases(set())
+    bases = find_bases({x for x, readers in graph.readers.items() if not readers <= longest.keys()})
+
+    def match(graph: Graph, node: Node) -> Node | None:
+        if node not in bases:
+            return None
+        group = graph.group(Chain(bases[node], frozenset()), node, [bases[node]])
+        customs = [
+            step for step in (group.body.active if group.body else ()) if step.name == "custom_jvp_call"
+        ]
+        masking = frozenset(step for step in customs if versions.holds(derivative(step), "select_n", "cond"))
+        return dataclasses.replace(group, op=Chain(bases[node], masking))
+
+    return match
+
+
+def match_picked(graph: Graph, node: Node) -> Node | None:
+    chain = graph.made_by(node.operands[0], "<chain>") if node.name == "gather" else None
+    if not chain or not node.operands[1].constant or not 0 < node.results[0].size < chain.results[0].size:
+        return None
+    (base,) = chain.varying
+    fits = base.shape == chain.results[0].shape
+    return graph.group(Picked(chain, node), node, [base]) if fits else None

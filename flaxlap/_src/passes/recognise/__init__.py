@@ -1,0 +1,11 @@
+"""The second pass: softmax, attention, norms and determinants, however spelled, become single nodes.
+
+Such a node keeps the user's own code as its body. That gives its value, and only the derivatives change.
+"""
+
+from flaxlap._src.passes.graph import Graph
+from flaxlap._src.passes.recognise import attention, determinant, norm, softmax
+
+
+def recognise(graph: Graph) -> Graph:
+    return graph.rewritten(softmax.match, norm.match, determinant.match).rewritten(attention.match)

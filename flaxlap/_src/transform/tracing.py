@@ -1,0 +1,114 @@
+"""Traces the user's call, and runs it on jets. Every transform starts here."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxlap._src import eager, errors, versions
+from flaxlap._src import rules as rules
+from flaxlap._src.algebra.jet import JetArray, Operand, is_jet
+from flaxlap._src.interpret import interpreter
+from flaxlap._src.interpret.context import Context
+from flaxlap._src.passes import marker
+from flaxlap._src.transform import arguments
+
+
+def _full_precision() -> contextlib.AbstractContextManager[object]:
+    """TF32 products shift energies by tens of mHa, so they are used only if asked for."""
+    chosen = jax.config.jax_default_matmul_precision
+    return jax.default_matmul_precision("highest") if chosen is None else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _clear_errors() -> Iterator[None]:
+    try:
+        yield
+    except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as cause:
+        raise errors.UnsupportedError(
+            f"The function changes a module that it closes over, at {errors.source_line()}. Pass the module "
+            "as an argument, and return it with `has_aux=True` to keep its new state."
+        ) from cause
+    except versions.ShardingTypeError as cause:
+        raise errors.UnsupportedError(
+            f"JAX cannot follow an explicit mesh axis through the derivatives at {errors.source_line()} "
+            f"({cause}). Use automatic axes, `jax.sharding.auto_axes` or `jax.shard_map`."
+        ) from cause
+
+
+def _split_aux(out: Any) -> tuple[Any, Any]:
+    if not isinstance(out, (tuple, list)) or len(out) != 2:
+        raise errors.ArgumentTypeError(
+            f"With has_aux=True the function must return a pair (value, aux), but it returned "
+            f"{jax.tree.structure(out)} at {errors.source_line()}. Return a pair, or drop `has_aux`."
+        )
+    return out[0], out[1]
+
+
+def _as_array(leaf: object) -> jax.Array:
+    if not isinstance(leaf, (jax.Array, np.ndarray, np.generic, bool, int, float, complex)):
+        raise errors.ArgumentTypeError(
+            f"The function returned a {type(leaf).__name__} at {errors.source_line()}, which is not an "
+            "array. Return such things as auxiliary data, with `has_aux=True`."
+        )
+    return jnp.asarray(leaf)
+
+
+def _compiled_once(fn: Callable[[], Any]) -> Any:
+    rebuilders = []
+
+    def arrays() -> list[jax.Array]:
+        traced, rebuild = marker.split_arrays(fn())
+        rebuilders.append(rebuild)
+        return traced
+
+    jaxpr, consts = versions.hoist_constants(jax.make_jaxpr(arrays)())
+    return rebuilders[0](eager.call(versions.as_function(jaxpr), *consts))
+
+
+@dataclasses.dataclass(frozen=True)
+class UserCall:
+    fn: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    argnums: int | Sequence[int]
+    has_aux: bool
+
+    def inputs(self) -> Any:
+        """The differentiated pytree."""
+        chosen = tuple(self.args[i] for i in arguments.positions(self.argnums, self.args))
+        return jax.tree.map(jnp.asarray, chosen if isinstance(self.argnums, (tuple, list)) else chosen[0])
+
+    def run(
+        self, seeds: Sequence[JetArray], context: Context, finish: Callable[[list[Operand], Any], Any]
+    ) -> Any:
+        """finish(the leaves of the value as jets, its tree), with the auxiliary data if there is any."""
+        positions = arguments.positions(self.argnums, self.args)
+        tree, found = jax.tree.structure([self.args[i] for i in positions]), {}
+
+        def flat(*leaves: jax.Array) -> list[jax.Array]:
+            replaced = dict(zip(positions, tree.unflatten(leaves)))
+            args = [replaced.get(i, arg) for i, arg in enumerate(self.args)]
+            out = arguments.call_on_copies(self.fn, args, dict(self.kwargs))
+            value, aux = _split_aux(out) if self.has_aux else (out, None)
+            values, found["value"] = jax.tree.flatten(value)
+            aux_arrays, found["aux"] = marker.split_arrays(aux)
+            return [*map(_as_array, values), *aux_arrays]
+
+        def on_jets(jaxpr: versions.Jaxpr) -> Any:
+            count = found["value"].num_leaves
+            outputs = interpreter.run(jaxpr, seeds, context, [i < count for i in range(len(jaxpr.out_avals))])
+            result = finish([y if is_jet(y) else jnp.asarray(y) for y in outputs[:count]], found["value"])
+            return (result, found["aux"](outputs[count:])) if self.has_aux else result
+
+        with _full_precision(), _clear_errors():
+            jaxpr = versions.without_local_references(jax.make_jaxpr(flat)(*(x.value for x in seeds)))
+            # JAX compiles a loop or a branch whenever it meets a new one, as those on jets always are.
+            if versions.is_eager() and versions.holds(jaxpr, "scan", "while", "cond", "shard_map"):
+                return _compiled_once(lambda: on_jets(jaxpr))
+            return on_jets(jaxpr)
