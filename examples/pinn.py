@@ -70,9 +70,11 @@ def relative_error(model: Network, x: jax.Array) -> jax.Array:
     return jnp.linalg.norm(jax.vmap(model)(x) - exact) / jnp.linalg.norm(exact)
 
 
-def loss(model: Network, x: jax.Array) -> jax.Array:
-    laplacian = jax.vmap(flaxlap.forward_laplacian(model))(x).laplacian
-    return jnp.mean((laplacian + jax.vmap(source)(x)) ** 2)
+def squared_residual(model: Network, x: jax.Array) -> jax.Array:
+    return (flaxlap.forward_laplacian(model)(x).laplacian + source(x)) ** 2
+
+
+loss = flaxlap.chunked_mean(squared_residual, in_axes=(None, 0))
 
 
 @jax.jit
