@@ -281,8 +281,3 @@ def is_eager() -> bool:
     """Whether operations on concrete arrays run at once, on whole arrays, and may be compiled."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return not (_core.unsafe_am_i_under_a_jit() or manual or jax.config.jax_disable_jit)
-
-
-def hoisted_constants(lowered: jax.stages.Lowered) -> list[jax.typing.ArrayLike]:
-    """The constants that a program takes as hidden arguments, so that its text does not show them."""
-    return list(lowered._lowering.const_args)
