@@ -164,6 +164,24 @@ def test_warm_eager_calls_compile_nothing(mapping, options, compilations):
     assert not compilations
 
 
+@pytest.mark.parametrize("mapping", MAPPINGS)
+def test_warm_eager_calls_of_a_model_do_not_grow(mapping, compilations):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(6, 8, rngs=rngs), jax.nn.relu, nnx.Linear(8, 8, rngs=rngs))
+    one = lambda x: jax.nn.softplus(model(x)) * flaxlap.forward_laplacian(model)(x).value
+    mapped, x = MAPPINGS[mapping](one, chunk_size=2), POINTS[:4]
+
+    def equations_alive():
+        mapped(x), jax.jvp(mapped, (x,), (x,))
+        gc.collect()
+        return sum(type(x).__name__ == "JaxprEqn" for x in gc.get_objects())
+
+    equations_alive()
+    compilations.clear()
+    assert equations_alive() >= equations_alive()
+    assert not compilations
+
+
 def test_eager_calls_tell_apart_programs_that_look_alike():
     x, mapped = jnp.arange(4.0), functools.partial(flaxlap.chunked_vmap, chunk_size=2)
     for scale in (1.0, 2.0):

@@ -50,7 +50,8 @@ class _Derivative:
     stored: Sequence[int]  # the results whose gradient is at hand
     types: dict[int, jax.core.AbstractValue]  # of the tangent of each result that has one
 
-    def push(self, *operands: jax.Array) -> list[jax.Array]:
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
+        """Forward mode. As this is callable, the caches of JAX hold it only weakly."""
         args, tangents = operands[: self.count], operands[-len(self.moving) :]
         fn = restricted(self.fn, args, self.moving, [*self.types])
         return jax.jvp(fn, [args[i] for i in self.moving], [*tangents])[1]
@@ -62,7 +63,7 @@ class _Derivative:
 
 
 def _evaluate(*operands: jax.Array, of: _Derivative) -> list[jax.Array]:
-    return eager.call(of.push, *operands)
+    return eager.call(of, *operands)
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, of: _Derivative) -> list[jax.Array | None]:
@@ -88,17 +89,17 @@ def _scaled(gradient: jax.Array, scale: jax.Array) -> jax.Array:
 def _batch(axis: Any, operands: Arrays, dims: Sequence[int | None], *, of: _Derivative) -> tuple[Any, Any]:
     if all(dim is None for dim in dims):
         return tangents_p.bind(*operands, of=of), [None] * len(of.types)
-    return jax.vmap(of.push, tuple(dims))(*operands), [0] * len(of.types)
+    return jax.vmap(of, tuple(dims))(*operands), [0] * len(of.types)
 
 
 tangents_p = Primitive("flaxlap_tangents")
 tangents_p.multiple_results = True
 tangents_p.def_impl(_evaluate)
 tangents_p.def_abstract_eval(lambda *_, of: [*of.types.values()])
-mlir.register_lowering(tangents_p, mlir.lower_fun(lambda *xs, of: of.push(*xs), multiple_results=True))
+mlir.register_lowering(tangents_p, mlir.lower_fun(lambda *xs, of: of(*xs), multiple_results=True))
 versions.needs_devices_to_lower(tangents_p)
 versions.register_batching(tangents_p, _batch)
-ad.primitive_jvps[tangents_p] = lambda xs, ts, *, of: jvp_through(of.push, xs, ts)
+ad.primitive_jvps[tangents_p] = lambda xs, ts, *, of: jvp_through(of, xs, ts)
 ad.primitive_transposes[tangents_p] = _transpose
 
 

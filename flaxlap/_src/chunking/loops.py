@@ -52,7 +52,9 @@ def _mean_dtype(dtype: jax.typing.DTypeLike) -> jax.typing.DTypeLike:
             f"The function given to `chunked_mean` returned an array of {dtype} at {errors.source_line()}, "
             "which has no mean. Leave it out, or use `chunked_vmap`."
         )
-    return jax.eval_shape(jnp.mean, jax.ShapeDtypeStruct((1,), dtype)).dtype
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32  # as `jnp.mean` gives
 
 
 def _sum_and_stack(step: Callable[..., tuple[Any, Any]], *inputs: Any) -> tuple[Any, Any]:

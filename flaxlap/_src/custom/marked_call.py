@@ -115,7 +115,8 @@ def marked_call(
     # An eager call may need concrete values, and Flax lets no trace change a module that it closes over.
     flax_error = getattr(sys.modules.get("flax.errors"), "FlaxError", _Inexpressible)
     try:
-        jaxpr = jax.make_jaxpr(pure)(*tracers)
+        # Not `pure` itself, which the mark holds: JAX's caches would then keep each other's keys alive.
+        jaxpr = jax.make_jaxpr(lambda *xs: pure(*xs))(*tracers)
     except (_Inexpressible, jax.errors.JAXTypeError, jax.errors.JAXIndexError, flax_error):
         jaxpr = None
     if jaxpr is None:
