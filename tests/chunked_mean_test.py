@@ -172,6 +172,12 @@ def test_memory_is_bounded():
     assert temporary(memory_limit=whole // 10) <= whole // 10
 
 
+def test_default_chunk_bounds_what_a_gradient_keeps():
+    loss = flaxlap.chunked_mean(lambda w, x: jnp.sin(jnp.tanh(w * x)).sum(), (None, 0))
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float64) for shape in [(1024,), (8192, 1024)]]
+    assert jax.jit(jax.grad(loss)).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2**24
+
+
 def test_a_result_with_no_mean():
     with pytest.raises(flaxlap.Error, match="has no mean"):
         ragged(jax.random.key)(jnp.arange(7))

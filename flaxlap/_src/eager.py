@@ -34,7 +34,7 @@ def _key(x: Any) -> Hashable:
     if isinstance(x, (float, complex)) or hasattr(x, "__array__"):
         array = np.asarray(x)
         return array.dtype, array.shape, array.tobytes()
-    return type(x), x
+    return type(x).__name__, x
 
 
 def _jaxpr_key(closed: versions.Jaxpr) -> Hashable:

@@ -14,6 +14,10 @@ from flaxlap._src.eager import Flat, shared_jit
 # A step's result should stay in cache, yet be large enough for XLA to share among threads. Weights are read
 # again for each chunk, so it should also be several times their size.
 _CPU_STEP, _CPU_STEP_PER_WEIGHT, _CPU_LARGEST_STEP = 2 << 20, 4, 6 << 20
+# A backward pass reads all that its forward pass made, which should stay in cache; but each chunk also adds
+# to every weight's gradient. Of three chunk sizes each, on 2 cores, the training steps of three PINNs were
+# fastest at the smallest, which made 3 to 7 MiB. One with weights of 256 KiB was level from 12 to 50 MiB.
+_CPU_TRAINING, _CPU_TRAINING_PER_WEIGHT, _CPU_LARGEST_TRAINING = 6 << 20, 64, 64 << 20
 # Padding up to this share of a batch costs less than smaller chunks would.
 _IDLE_SHARE = 0.04
 _GPU_MEMORY_SHARE = 1 / 4
@@ -28,6 +32,9 @@ def default(program: SampleProgram, for_gradient: bool) -> int:
     sizes = program.estimates
     device = jax.config.jax_default_device or jax.local_devices()[0]
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+    if device.platform == "cpu" and for_gradient:
+        made = min(_CPU_TRAINING_PER_WEIGHT * sizes.largest_shared, _CPU_LARGEST_TRAINING)
+        return max(1, max(made, _CPU_TRAINING) // sizes.total)
     if device.platform == "cpu":
         step = min(_CPU_STEP_PER_WEIGHT * sizes.largest_shared, _CPU_LARGEST_STEP)
         return max(1, max(step, _CPU_STEP) // sizes.largest_step)
