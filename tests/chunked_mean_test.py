@@ -134,7 +134,7 @@ def test_nans_of_other_results_and_of_reverse_mode_stay_out():
 
 def test_a_repeated_infinity_stays_infinite():
     loss = ragged(lambda w, x: w / x, (None, 0))
-    assert jax.jit(jax.value_and_grad(loss))(1.0, jnp.arange(7.0)) == (np.inf, np.inf)
+    assert jax.jit(jax.value_and_grad(loss))(1.0, jnp.arange(7.0) - 5) == (np.inf, np.inf)
 
 
 def test_functions_with_only_one_mode():
@@ -174,7 +174,7 @@ def test_memory_is_bounded():
 
 def test_default_chunk_bounds_what_a_gradient_keeps():
     loss = flaxlap.chunked_mean(lambda w, x: jnp.sin(jnp.tanh(w * x)).sum(), (None, 0))
-    shapes = [jax.ShapeDtypeStruct(shape, jnp.float64) for shape in [(1024,), (8192, 1024)]]
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.float64) for shape in [(1024,), (8191, 1024)]]
     assert jax.jit(jax.grad(loss)).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2**24
 
 

@@ -13,7 +13,7 @@ from flaxlap._src.eager import Flat
 class Chunks:
     """Each chunk takes samples from every device's run, so that no sample leaves its device.
 
-    The first samples of a run fill up its last chunk: zeros could give NaNs, which gradients would keep.
+    Real samples fill up the last chunk: zeros could give NaNs, which gradients would keep.
     """
 
     def __init__(self, samples: int, spread: Spread, most: int) -> None:
@@ -24,21 +24,23 @@ class Chunks:
             self._size = jax.core.min_dim(most, self._run)
         else:
             self._size = chunk_size.evened(most, self._run)
-        self._steps = jax.core.max_dim(1, (self._run + self._size - 1) // self._size)
-        self._padded = self._steps * self._size
+        self.steps = jax.core.max_dim(1, (self._run + self._size - 1) // self._size)
+        self._padded = self.steps * self._size
+
+    def by_run(self, x: jax.Array) -> jax.Array:
+        return x.reshape(self._spread.runs, self._run, *x.shape[1:])
 
     def split(self, x: jax.Array) -> jax.Array:
-        """With a leading axis that counts the chunks."""
-        runs, sample = self._spread.runs, x.shape[1:]
-        x = x.reshape(runs, self._run, *sample)
+        """With a leading axis that counts the chunks. The last one ends with the first samples of each run."""
+        runs, sample, x = self._spread.runs, x.shape[1:], self.by_run(x)
         if self._symbolic:
             x = x[:, jnp.arange(self._padded) % self._run]
         elif self._padded > self._run:
             x = jnp.concatenate([x, x[:, : self._padded - self._run]], 1)
-        return x.reshape(runs, self._steps, self._size, *sample).swapaxes(0, 1)
+        return x.reshape(runs, self.steps, self._size, *sample).swapaxes(0, 1)
 
     def vmap(self, fn: Flat, chunk: Sequence[jax.Array]) -> list[jax.Array]:
-        """`fn` of each sample in one chunk of what `split` gave."""
+        """`fn` of each sample in one chunk, from `split` or `take`."""
         count = self._spread.runs * self._size
         return jax.vmap(fn)(*(self._spread.constrain(x.reshape(count, *x.shape[2:])) for x in chunk))
 
@@ -46,20 +48,28 @@ class Chunks:
         """The batch's results, from a stack of what `vmap` gave."""
         runs, sample = self._spread.runs, y.shape[2:]
         y = (
-            y.reshape(self._steps, runs, self._size, *sample)
+            y.reshape(self.steps, runs, self._size, *sample)
             .swapaxes(0, 1)
             .reshape(runs, self._padded, *sample)
         )
         y = y[:, jnp.arange(self._run)] if self._symbolic else y[:, : self._run]
         return y.reshape(self.samples, *sample)
 
-    def weights(self) -> jax.Array | None:
-        """For a sum over what `vmap` gives, in each chunk; None if all are 1.
+    def _start(self, step: jax.Array) -> jax.Array:
+        return jnp.minimum(step * self._size, self._run - self._size)
 
-        A sample that stands twice counts half each time. That is exact, where 0 * inf would be NaN.
-        """
+    def take(self, runs: jax.Array, step: jax.Array) -> jax.Array:
+        """One chunk of what `by_run` gave, with no copy of the batch. The last overlaps the one before."""
+        return jax.lax.dynamic_slice_in_dim(runs, self._start(step), self._size, 1)
+
+    def add(self, runs: jax.Array, chunk: jax.Array, step: jax.Array) -> jax.Array:
+        """Adds `chunk` where `take` reads it."""
+        return jax.lax.dynamic_update_slice_in_dim(runs, self.take(runs, step) + chunk, self._start(step), 1)
+
+    def weighted(self, y: jax.Array, step: jax.Array) -> jax.Array:
+        """Halves the results of samples that `take` gives twice. That is exact, where 0 * inf is NaN."""
         if self._padded == self._run:
-            return None
-        twice = jnp.arange(self._padded) % self._run < self._padded - self._run
-        weights = jnp.where(twice, jnp.float32(0.5), jnp.float32(1)).reshape(self._steps, self._size)
-        return jnp.tile(weights, (1, self._spread.runs))
+            return y
+        at = self._start(step) + jnp.tile(jnp.arange(self._size, dtype=step.dtype), self._spread.runs)
+        twice = (at >= self._run - self._size) & (at < self._padded - self._size)
+        return y * jnp.expand_dims(jnp.where(twice, 0.5, 1).astype(y.dtype), range(1, y.ndim))

@@ -57,19 +57,21 @@ def _mean_dtype(dtype: jax.typing.DTypeLike) -> jax.typing.DTypeLike:
     return jnp.float64 if jnp.dtype(dtype).itemsize == 8 else jnp.float32  # as `jnp.mean` gives
 
 
-def _sum_and_stack(step: Callable[..., tuple[Any, Any]], *inputs: Any) -> tuple[Any, Any]:
-    """Over the leading axis of `inputs`: the sum of the first results of `step`, and the second ones."""
+def _accumulate(step: Callable[[jax.Array], tuple[Any, Any]], chunks: Chunks, like: Any) -> tuple[Any, Any]:
+    """Sums the first results of each step, and puts the second in their places in arrays `like` the batch."""
     # The sums must start with the very types that they will have, mesh axes included.
-    jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(*jax.tree.map(versions.sample_type, inputs))
+    jaxpr, shapes = jax.make_jaxpr(step, return_shape=True)(jax.ShapeDtypeStruct((), jnp.int32))
     results = jax.tree.structure(shapes)
     zeros = jax.tree.map(ad.zeros_like_aval, results.unflatten(jaxpr.out_avals)[0])
     traced = _recomputed(versions.as_function(jaxpr))
 
-    def add(sums: Any, own: Any) -> tuple[Any, Any]:
-        terms, kept = results.unflatten(traced(*jax.tree.leaves(own)))
-        return jax.tree.map(jnp.add, sums, terms), kept
+    def add(totals: tuple[Any, Any], i: jax.Array) -> tuple[tuple[Any, Any], None]:
+        terms, pieces = results.unflatten(traced(i))
+        placed = jax.tree.map(functools.partial(chunks.add, step=i), totals[1], pieces)
+        return (jax.tree.map(jnp.add, totals[0], terms), placed), None
 
-    return jax.lax.scan(add, zeros, inputs)
+    start = zeros, jax.tree.map(jnp.zeros_like, like)
+    return jax.lax.scan(add, start, jnp.arange(chunks.steps, dtype=jnp.int32))[0]
 
 
 def averaged(
@@ -82,53 +84,48 @@ def averaged(
     count, types = len(prepared), [jax.typeof(x).dtype for x in prepared]
     scalars = [
         i for i, y in enumerate(program.result_types) if y.size == 1 and jnp.issubdtype(y.dtype, jnp.floating)
-    ]
+    ][:_MOST_GRADIENTS]
 
-    def sums(weights: jax.Array | None, *args: jax.Array) -> list[jax.Array]:
-        """Of one chunk. The arguments are what was prepared, and then the chunk."""
+    def of_step(args: Arrays, step: jax.Array) -> list[jax.Array]:
+        """The arguments are what was prepared, and then the batch."""
+        return [*args[:count], *(chunks.take(x, step) for x in args[count:])]
+
+    def sums(step: jax.Array, *args: jax.Array) -> list[jax.Array]:
         own = [x if jax.typeof(x).dtype == dtype else x.astype(dtype) for x, dtype in zip(args, types)]
         ys = chunks.vmap(functools.partial(program.of_sample, own), args[count:])
-        ys = [_widened(y.astype(dtype)) for y, dtype in zip(ys, dtypes)]
-        if weights is not None:
-            ys = [y * jnp.expand_dims(weights.astype(y.dtype), range(1, y.ndim)) for y in ys]
-        return [y.sum(0) for y in ys]
+        return [chunks.weighted(_widened(y.astype(dtype)), step).sum(0) for y, dtype in zip(ys, dtypes)]
 
     def means(*args: jax.Array) -> list[jax.Array]:
-        step = lambda weights, chunk: (sums(weights, *args[:count], *chunk), None)
-        return [y / chunks.samples for y in _sum_and_stack(step, chunks.weights(), args[count:])[0]]
+        totals, _ = _accumulate(lambda step: (sums(step, *of_step(args, step)), None), chunks, None)
+        return [y / chunks.samples for y in totals]
 
     def with_gradients(
         args: Arrays, moving: Sequence[int]
     ) -> tuple[list[jax.Array], dict[int, list[jax.Array]]]:
-        summed = sum(i < count for i in moving)  # the gradients by the batch are stacked
+        summed = sum(i < count for i in moving)  # the other gradients are by the batch
 
-        def step(weights: jax.Array | None, chunk: Arrays) -> tuple[Any, Any]:
-            own = [*args[:count], *chunk]
+        def with_backward_pass(step: jax.Array) -> tuple[Any, Any]:
+            own = of_step(args, step)
             at = [own[i] for i in moving]
-            ys, linear = jax.linearize(restricted(functools.partial(sums, weights), own, moving), *at)
-            # One result at a time: a cotangent of zero for the others would let in their NaNs.
-            gradients = [
-                jax.linear_transpose(lambda *ts, i=i: linear(*ts)[i], *at)(
-                    jnp.ones_like(ys[i]) / chunks.samples
-                )
-                for i in scalars[:_MOST_GRADIENTS]
-            ]
+            ys, linear = jax.linearize(restricted(functools.partial(sums, step), own, moving), *at)
+            gradients = []
+            for i in scalars:  # one at a time: a cotangent of zero for the others would let in their NaNs
+                pull = jax.linear_transpose(lambda *ts, i=i: linear(*ts)[i], *at)
+                gradients.append([*pull(jnp.ones_like(ys[i]) / chunks.samples)])
             return (ys, [g[:summed] for g in gradients]), [g[summed:] for g in gradients]
 
+        like = [[args[i] for i in moving[summed:]] for _ in scalars]
         try:
-            (ys, by_shared), by_batch = _sum_and_stack(step, chunks.weights(), args[count:])
-        except (
-            NotImplementedError,
-            ValueError,
-        ):  # no reverse mode, as for a while loop; the caller may not need it
-            return means(*args), {}
-        return [y / chunks.samples for y in ys], {
-            i: [*a, *b] for i, a, b in zip(scalars, by_shared, by_batch)
+            (totals, by_shared), by_batch = _accumulate(with_backward_pass, chunks, like)
+        except (NotImplementedError, ValueError):
+            return means(*args), {}  # it has no reverse mode, like a while loop; the caller may not need that
+        return [y / chunks.samples for y in totals], {
+            i: a + b for i, a, b in zip(scalars, by_shared, by_batch)
         }
 
     if program.is_pure:
         loop = with_late_derivative(means, with_gradients) if scalars else means
-        results = loop(*map(_widened, prepared), *map(chunks.split, batch))
+        results = loop(*map(_widened, prepared), *map(chunks.by_run, batch))
     else:
-        results = means(*prepared, *map(chunks.split, batch))
+        results = means(*prepared, *map(chunks.by_run, batch))
     return [y.astype(dtype) for y, dtype in zip(results, dtypes)]

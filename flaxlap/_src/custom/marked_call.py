@@ -124,7 +124,6 @@ def marked_call(
     out, updates, count, has_state = traced
 
     def flat_rule(varying: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
-        xs = [x if isinstance(x, jax.core.Tracer) else jax.lax.stop_gradient(x) for x in xs]  # not literals
         slots, structure = jax.tree.flatten(out)
         leaves = marker.flat_results(rule(_filled(given, marker.with_jets(varying, xs))), structure, name)
         results = {slot.number: y for slot, y in zip(slots, leaves) if isinstance(slot, _Slot)}

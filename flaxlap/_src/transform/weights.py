@@ -72,9 +72,11 @@ def _entries(matrix: "JAXSparse") -> tuple[jax.Array, jax.Array, jax.Array]:
     def positions(axis: int) -> jax.Array:
         if not batch <= axis < dense:
             return jax.lax.broadcasted_iota(jnp.int32, shape, axis if axis < batch else axis + len(shape) - 2)
-        # Indexing reads negative, narrow and out-of-range indices just as the scatter in `todense()` does.
+        # Indexing reads negative and out-of-range indices just as the scatter in `todense()` does.
         every = jnp.arange(bcoo.shape[axis], dtype=jnp.int32)
-        found = every.at[bcoo.indices[..., axis - batch]].get(mode="fill", fill_value=-1)
+        indices = bcoo.indices[..., axis - batch]
+        indices = indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
+        found = every.at[indices].get(mode="fill", fill_value=-1)
         return jax.lax.broadcast_in_dim(found, shape, range(batch + 1))
 
     return positions(0).ravel(), positions(1).ravel(), jnp.broadcast_to(bcoo.data, shape).ravel()
