@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -70,3 +71,31 @@ def test_other_dtypes_take_xla():
     run = cases.mapped(functools.partial(op, "native"), arrays)
     assert "custom_call @flaxlap_" not in run.lower(arrays).as_text()
     np.testing.assert_allclose(run(arrays)[1], op.reference(**arrays)[1], atol=1e-12)
+
+
+# case -> whether its backward pass fits the kernel
+BACKWARD = {
+    **dict.fromkeys(
+        ["dense_tanh", "dense_everything", "dense_scaled_residual", "dense_gram", "product"], True
+    ),
+    **dict.fromkeys(["elementwise_masked", "layer_norm_scaled", "rms_norm_scaled", "attention_shared"], True),
+    "dense_many_slots": False,
+}
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=["no_vmap", "vmap"])
+@pytest.mark.parametrize("case", BACKWARD)
+def test_gradient_matches_reference(case, batch):
+    shared = ("kernel", "side_kernel", "scale", "diagonal")
+    op, arrays = cases.operands(case, np.float64, batch, shared)
+    floats = {name: x for name, x in arrays.items() if x.dtype != bool}
+
+    def gradient(fn):
+        run = cases.mapped(fn, arrays, len(batch), shared)
+        return jax.jit(jax.grad(lambda xs: sum(jnp.sum(y**2) for y in run(arrays | xs)))).lower(floats)
+
+    lowered = gradient(functools.partial(op, "native"))
+    if jax.default_backend() == "cpu":
+        assert lowered.as_text().count("custom_call @flaxlap_") == 2 * BACKWARD[case]
+    actual, expected = (jax.tree.leaves(x.compile()(floats)) for x in (lowered, gradient(op.reference)))
+    cases.assert_agree(actual, expected, np.float64)

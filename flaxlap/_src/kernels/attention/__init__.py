@@ -8,10 +8,17 @@ import jax.numpy as jnp
 
 from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.algebra.support import Shape
+from flaxlap._src.kernels.fused.gradients import by_parts
 from flaxlap._src.kernels.runtime.op import Op
 
 _scores = functools.partial(jnp.einsum, "...ihd,...jhd->...hij", precision=HIGHEST)
 _mix = functools.partial(jnp.einsum, "...hij,...jhe->...ihe", precision=HIGHEST)
+
+_HEAD_AXES = dict(probabilities=0, mask=0, bias_jacobian=1, bias_laplacian=0) | {
+    name + part: axis
+    for name in ("query", "key", "value")
+    for part, axis in [("", 1), ("_jacobian", 2), ("_laplacian", 1)]
+}
 
 
 def reference(
@@ -88,6 +95,7 @@ attention = Op(
     ),
     reference,
     accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
+    derivative=by_parts(_HEAD_AXES, (2, 1)),
     checks=[_shapes(14, 12), _shapes(19, 5), _shapes(42, 12), _shapes(64, 12)],
     admissible=lambda name, x: x > -1 if name == "mask" else x,
 )

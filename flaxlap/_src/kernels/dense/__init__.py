@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.kernels import elementwise
+from flaxlap._src.kernels.fused.gradients import by_parts
 from flaxlap._src.kernels.runtime.op import Op
 
 _product = functools.partial(jnp.dot, precision=HIGHEST)
@@ -57,6 +58,10 @@ dense = Op(
     # A single output column leaves all but one vector lane idle.
     accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
     composition=_with_elementwise_kernel,
+    derivative=by_parts(
+        elementwise.ROW_AXES | dict(side_jacobian=1, jacobian_offset=1, laplacian_offset=0, residual=1),
+        (1, 0),
+    ),
 )
 
 # rows[R, F] @ kernel[F, O]. XLA's CPU product is several times slower on the few rows of a chunk.
@@ -65,4 +70,5 @@ product = Op(
     ("rows", "kernel"),
     lambda rows, kernel: (_product(rows, kernel),),
     accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
+    derivative=by_parts(dict(rows=0), (0,)),
 )

@@ -6,8 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src.algebra.support import Shape
+from flaxlap._src.kernels.fused.gradients import by_parts
 from flaxlap._src.kernels.runtime.op import Op
 from flaxlap._src.kernels.runtime.weights import lowered
+
+ROW_AXES = dict(jacobian=1, first=0, second=0, laplacian=0, keep=0, diagonal=0, gram=0, offset=1)
 
 
 def reference(
@@ -51,6 +54,7 @@ elementwise = Op(
     ("jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram", "offset"),
     reference,
     accepts={"cpu": lambda shapes: "offset" not in shapes, "cuda": _fits_cuda},
+    derivative=by_parts(ROW_AXES, (1, 0)),
     checks=[_shapes(36, diagonal=(5, 11)), _shapes(36, offset=(11, 1, 36)), _shapes(7, gram=(5, 11, 11))],
     admissible=lambda name, x: x > -1 if name == "keep" else x + x.mT if name == "gram" else x,
 )

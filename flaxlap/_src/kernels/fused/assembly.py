@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flaxlap._src.kernels.fused.primitives import FUNCTIONS
-from flaxlap._src.kernels.fused.rows import Block, Inexpressible, Run
+from flaxlap._src.kernels.fused.rows import Block, Inexpressible, Layout, Run
 from flaxlap._src.kernels.fused.schedule import Schedule, Stage, Step, Store, Total
 
 _CHUNKS, _SUM, _FUNCTION, _MOVE, _REDUCE, _PACK, _PRODUCT, _OUTER = range(8)
@@ -30,11 +30,6 @@ class Program(NamedTuple):
     constants: np.ndarray
 
 
-class Extent(NamedTuple):
-    size: int
-    per_sample: bool
-
-
 def _reads(schedule: Schedule, step: Step) -> Sequence[int]:
     if isinstance(step, int):
         return schedule.rows[step].inputs
@@ -54,10 +49,11 @@ def _events(schedule: Schedule) -> Iterator[tuple[int, Sequence[int], Sequence[i
 
 class _Assembler:
     def __init__(
-        self, schedule: Schedule, dtype: np.dtype, operands: Sequence[Extent], results: Sequence[Extent]
+        self, schedule: Schedule, dtype: np.dtype, operands: Sequence[Layout], results: Sequence[Layout]
     ) -> None:
         self._schedule, self._rows, self._dtype = schedule, schedule.rows, dtype
-        self._extents, self._operands = [*operands, *results], len(operands)
+        self._layouts, self._operands = [*operands, *results], len(operands)
+        self._parts = max([1, *(x.shape[x.part_axis] for x in self._layouts if x.part_axis is not None)])
         self._constants: dict[str, int] = {}
         self._totals: dict[Block, int] = {}
         self._scratch = self._total_size = self._cost = 0
@@ -86,7 +82,8 @@ class _Assembler:
         groups = [
             (len(group), block.rows * block.columns)
             for stage in stages
-            for block, group in [*stage.products.items(), *stage.outers.items()]
+            for work in (stage.products, stage.outers)
+            for block, group in work.items()
         ]
         rows = np.average([n for n, _ in groups], weights=[n * size for n, size in groups]) if groups else 1
         large = sum(size for _, size in groups) * self._dtype.itemsize > _LARGE_BYTES
@@ -121,8 +118,9 @@ class _Assembler:
             release(read, time)
 
     def _in_array(self, array: int, start: int) -> Words:
-        size, per_sample = self._extents[array]
-        return [_FIRST_OPERAND + array, start, size * per_sample, size * per_sample]
+        layout = self._layouts[array]
+        step = layout.part_step if self._parts > 1 else layout.size * layout.batched
+        return [_FIRST_OPERAND + array, start, step, step]
 
     def _address(self, row: int, column: int = 0) -> Words:
         if self._rows[row].kind == "operand":
@@ -201,15 +199,22 @@ class _Assembler:
         body = [word for stage in self._schedule.stages for word in self._stage(stage)]
         if self._scratch + self._total_size > _MAX_SCRATCH:
             raise Inexpressible("too much memory for each thread")
-        words = [self._tile, self._chunk, self._scratch, self._total_size, min(self._cost, 2**31 - 1)]
+        words = [
+            self._parts,
+            self._tile,
+            self._chunk,
+            self._scratch,
+            self._total_size,
+            min(self._cost, 2**31 - 1),
+        ]
         words += [
             self._operands,
-            len(self._extents) - self._operands,
+            len(self._layouts) - self._operands,
             len(self._totals),
             len(setup),
             len(body),
         ]
-        words += [word for extent in self._extents for word in extent]
+        words += [word for x in self._layouts for word in (x.size, x.batched, x.part_step)]
         for block, offset in self._totals.items():
             words += [offset, self._padded(block.columns), block.rows, block.columns]
             words += [_FIRST_OPERAND + self._operands + block.array, block.start, *block[-2:]]
@@ -219,6 +224,6 @@ class _Assembler:
 
 
 def assemble(
-    schedule: Schedule, dtype: np.dtype, operands: Sequence[Extent], results: Sequence[Extent]
+    schedule: Schedule, dtype: np.dtype, operands: Sequence[Layout], results: Sequence[Layout]
 ) -> Program:
     return _Assembler(schedule, dtype, operands, results).program()

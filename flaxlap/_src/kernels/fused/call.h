@@ -46,6 +46,7 @@ enum Function : int32_t {
 
 // Followed by an Extent for each operand and result, by the Deliveries, and by the instructions.
 struct ProgramHeader {
+  int32_t parts;        // each entry of the batch is so many samples, which lie interleaved in its arrays
   int32_t tile, chunk;  // in samples: how many go through a product together, and through elementwise code
   int32_t scratch, totals;  // in elements, for each thread
   int32_t cost;             // of a sample, in multiply-adds
@@ -54,8 +55,11 @@ struct ProgramHeader {
 };
 
 struct Extent {
-  int32_t size;        // of one sample, or of the whole array
-  int32_t per_sample;  // or else shared by the samples, or summed over them
+  int32_t size;  // of one entry of the batch, or of the whole array
+  int32_t batched;
+  int32_t part_step;  // from one sample of an entry to the next
+
+  bool is_common() const { return !batched && !part_step; }  // shared by the samples, or summed over them
 };
 
 // Adds a block of the totals to a result that is summed over the samples.
@@ -100,14 +104,15 @@ struct FusedCall {
     extents = reinterpret_cast<const Extent*>(header + 1);
     deliveries = reinterpret_cast<const Delivery*>(extents + count);
     code = words + start;
+    int64_t entries = 0;
     for (int64_t i = 0; i < count; ++i) {
       const auto [data, size] = i < header->operands ? in.template NextOperand<T>() : in.NextResult();
-      if (extents[i].per_sample && !samples) samples = size / extents[i].size;
-      in.Expect(size == extents[i].size * (extents[i].per_sample ? samples : 1), "an array",
+      if (extents[i].batched && !entries) entries = size / extents[i].size;
+      in.Expect(size == extents[i].size * (extents[i].batched ? entries : 1), "an array",
                 "has the wrong size");
       arrays.push_back(data);
     }
-    samples = std::max<int64_t>(samples, 1);
+    samples = std::max<int64_t>(entries, 1) * header->parts;
   }
 };
 

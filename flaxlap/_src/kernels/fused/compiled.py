@@ -10,8 +10,8 @@ import numpy as np
 
 from flaxlap._src import versions
 from flaxlap._src.kernels.fused import jaxprs
-from flaxlap._src.kernels.fused.assembly import Extent, Program, assemble
-from flaxlap._src.kernels.fused.rows import Inexpressible
+from flaxlap._src.kernels.fused.assembly import Program, assemble
+from flaxlap._src.kernels.fused.rows import Inexpressible, Layout
 from flaxlap._src.kernels.fused.schedule import schedule
 from flaxlap._src.kernels.fused.translation import translate
 from flaxlap._src.kernels.runtime import library
@@ -19,12 +19,13 @@ from flaxlap._src.versions import Jaxpr
 
 
 class Compiled:
-    """`shared` marks the operands that all samples have in common, and `summed` the results to add up."""
+    """`jaxpr` is the work of one sample."""
 
-    def __init__(self, jaxpr: Jaxpr, shared: Sequence[bool], summed: Sequence[bool]) -> None:
+    def __init__(self, jaxpr: Jaxpr, operands: Sequence[Layout], results: Sequence[Layout]) -> None:
         jaxpr, self._constants = versions.hoist_constants(jaxpr)
-        self._read, self._summed = jaxprs.is_read(jaxpr), summed
-        self._shared = list(itertools.compress([True] * len(self._constants) + [*shared], self._read))
+        self._read, self._results = jaxprs.is_read(jaxpr), results
+        operands = [*(Layout(np.shape(x), False) for x in self._constants), *operands]
+        self._operands = list(itertools.compress(operands, self._read))
         inputs = list(itertools.compress(jaxpr.jaxpr.invars, self._read))
         self._jaxpr = versions.rewired(jaxpr, inputs, jaxpr.jaxpr.eqns, jaxpr.jaxpr.outvars)
 
@@ -33,15 +34,11 @@ class Compiled:
         jaxpr, dtypes = self._jaxpr, {aval.dtype for aval in self._jaxpr.out_avals}
         if dtypes not in ({np.dtype("float32")}, {np.dtype("float64")}):
             return "dtype " + " and ".join(sorted(map(str, dtypes)))
-        if not all(isinstance(aval.size, int) and aval.size for aval in [*jaxpr.in_avals, *jaxpr.out_avals]):
+        if not all(isinstance(x.size, int) and x.size for x in [*self._operands, *self._results]):
             return "an array that is empty or of unknown size"
-        (dtype,) = dtypes
-        operands = [Extent(aval.size, not shared) for aval, shared in zip(jaxpr.in_avals, self._shared)]
-        results = [Extent(aval.size, not summed) for aval, summed in zip(jaxpr.out_avals, self._summed)]
+        arrays = dtypes.pop(), self._operands, self._results
         try:
-            return assemble(
-                schedule(*translate(jaxpr, dtype, self._shared, self._summed)), dtype, operands, results
-            )
+            return assemble(schedule(*translate(jaxpr, *arrays)), *arrays)
         except Inexpressible as reason:
             return str(reason)
 
@@ -60,8 +57,8 @@ class Compiled:
         assert isinstance(self._program, Program)
         batch = batch_shape(args, batch_rank)
         results = [
-            jax.ShapeDtypeStruct(((1,) * batch_rank if summed else batch) + aval.shape, aval.dtype)
-            for aval, summed in zip(self._jaxpr.out_avals, self._summed)
+            jax.ShapeDtypeStruct((batch if layout.batched else (1,) * batch_rank) + layout.shape, aval.dtype)
+            for aval, layout in zip(self._jaxpr.out_avals, self._results)
         ]
         call = jax.ffi.ffi_call(library.target("fused", "cpu"), results)
         operands = itertools.compress([*self._constants, *args], self._read)

@@ -36,7 +36,7 @@ void Finish(const FusedCall<T>& c) {
     for (int64_t i = 0; i < program.totals; ++i) totals[i] += more[i];
   }
   for (int64_t i = program.operands; i < program.operands + program.results; ++i) {
-    if (!c.extents[i].per_sample) std::fill_n(c.arrays[i], c.extents[i].size, T(0));
+    if (c.extents[i].is_common()) std::fill_n(c.arrays[i], c.extents[i].size, T(0));
   }
   for (const Delivery* d = c.deliveries; d < c.deliveries + program.deliveries; ++d) {
     for (int64_t row = 0; row < d->rows; ++row) {

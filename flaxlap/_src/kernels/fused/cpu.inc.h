@@ -58,10 +58,13 @@ class Machine {
   void Run(int64_t group) {
     arrays_[kTotals] = call_.TotalsOf(group);
     std::fill_n(arrays_[kTotals], program_.totals, T(0));
-    const int64_t stop = call_.samples * (group + 1) / call_.groups, chunk = program_.chunk;
+    const int64_t stop = call_.samples * (group + 1) / call_.groups, chunk = program_.chunk,
+                  parts = program_.parts;
     const int32_t* body = call_.code + program_.setup;
     for (int64_t start = call_.samples * group / call_.groups, count; start < stop; start += count) {
-      const int64_t left = stop - start, tiles = (left + program_.tile - 1) / program_.tile;
+      // A tile's samples are evenly spaced.
+      const int64_t left = std::min(stop - start, parts > 1 ? parts - start % parts : stop);
+      const int64_t tiles = (left + program_.tile - 1) / program_.tile;
       count = std::min(left, ((left + tiles - 1) / tiles + chunk - 1) / chunk * chunk);
       MoveTo(start);
       Execute(body, body + program_.body, 0, count);
@@ -70,9 +73,11 @@ class Machine {
 
  private:
   void MoveTo(int64_t sample) {
+    const int64_t entry = sample / program_.parts, part = sample % program_.parts;
     for (size_t i = 0; i < call_.arrays.size(); ++i) {
       const Extent extent = call_.extents[i];
-      arrays_[kFirstOperand + i] = call_.arrays[i] + (extent.per_sample ? sample * extent.size : 0);
+      arrays_[kFirstOperand + i] =
+          call_.arrays[i] + entry * extent.batched * extent.size + part * extent.part_step;
     }
   }
 

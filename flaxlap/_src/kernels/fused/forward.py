@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flaxlap._src import versions
 from flaxlap._src.kernels.fused import gradients, jaxprs
 from flaxlap._src.kernels.fused.compiled import Compiled, batch_shape, is_shared
+from flaxlap._src.kernels.fused.rows import Layout
 from flaxlap._src.kernels.runtime.op import Avals, Op, Pair, Site, Tangent, jvp_through, positional
 from flaxlap._src.versions import Jaxpr
 
@@ -47,7 +48,8 @@ class Fused(Op):
     @functools.cached_property
     def compiled(self) -> Compiled:
         assert self.shared is not None
-        return Compiled(self.inlined(), self.shared, [False] * len(self.jaxpr.out_avals))
+        operands = [Layout(aval.shape, not shared) for aval, shared in zip(self.jaxpr.in_avals, self.shared)]
+        return Compiled(self.inlined(), operands, [Layout(aval.shape, True) for aval in self.jaxpr.out_avals])
 
     def _fits(self, site: Site, avals: Avals) -> bool:
         rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
@@ -105,7 +107,7 @@ class Fused(Op):
         def saving(saved: Sequence[int]) -> Site:
             return dataclasses.replace(site, op=_Saving(self, saved))
 
-        return gradients.jvp_with_native_transpose(site, self.jaxpr, primals, tangents, saving)
+        return gradients.jvp_with_saved_values(site, self.jaxpr, primals, tangents, saving)
 
 
 class _Saving(Fused):

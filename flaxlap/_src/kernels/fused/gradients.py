@@ -6,15 +6,15 @@ so they can be batched and differentiated again.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 from jax.interpreters import ad
 
 from flaxlap._src.kernels.fused import jaxprs
 from flaxlap._src.kernels.fused.compiled import Compiled, batch_shape, is_shared
+from flaxlap._src.kernels.fused.rows import Layout
 from flaxlap._src.kernels.runtime.op import Avals, Op, Pair, Site, Tangent, jvp_through, positional, pull_back
 from flaxlap._src.versions import Jaxpr
 
@@ -37,21 +37,49 @@ class _Derivative:
 
     site: Site
     jaxpr: Jaxpr  # of one sample
-    shared: tuple[bool, ...]
+    operands: Sequence[Layout]
+    results: Sequence[Layout]
     moving: tuple[int, ...]
     saved: dict[int, jax.ShapeDtypeStruct]
+    _compiled: dict[tuple[int, ...], Compiled] = dataclasses.field(default_factory=dict)
 
     @property
     def known(self) -> int:
         """How many arrays come before the tangents or cotangents."""
-        return len(self.shared) + len(self.saved)
+        return len(self.operands) + len(self.saved)
+
+    def _gradient(self, operand: Layout) -> Layout:
+        """The kernel sums over all samples or over none, and leaves other sums to XLA."""
+        first = self.results[0]
+        if operand.is_common or first.part_axis is None or operand.part_axis is not None:
+            return operand._replace(batched=not operand.is_common)
+        return Layout((first.shape[first.part_axis], *operand.shape), True, 0)
+
+    def compiled(self, live: tuple[int, ...]) -> Compiled:
+        """The backward pass, from the cotangents of these results."""
+        if live not in self._compiled:
+            saved = [Layout(x.shape, True) for x in self.saved.values()]
+            self._compiled[live] = Compiled(
+                jaxprs.backward(self.jaxpr, self.moving, live, self.saved),
+                [*self.operands, *saved, *(self.results[i] for i in live)],
+                [self._gradient(self.operands[i]) for i in self.moving],
+            )
+        return self._compiled[live]
+
+    def apply(self, forward: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
+        """`forward` gives the op's results, and then the saved values."""
+        results, count, op = forward.bind(*primals), len(self.results), _Tangent(self)
+        moving = [ad.instantiate_zeros(tangents[i]) for i in self.moving]
+        return results[:count], Site(op, op.operands, forward.kernels).bind(
+            *primals, *results[count:], *moving
+        )
 
 
 class _Tangent(Op):
     def __init__(self, derivative: _Derivative) -> None:
         def push(*args: jax.Array) -> Sequence[jax.Array]:
             primals, moved = (
-                args[: len(derivative.shared)],
+                args[: len(derivative.operands)],
                 dict(zip(derivative.moving, args[derivative.known :])),
             )
             tangents = [moved.get(i, _zero_tangent(x)) for i, x in enumerate(primals)]
@@ -65,7 +93,7 @@ class _Tangent(Op):
         self._derivative = derivative
 
     def results(self, avals: Avals) -> Avals:
-        return self._derivative.site.results(avals[: len(self._derivative.shared)])
+        return self._derivative.site.results(avals[: len(self._derivative.operands)])
 
     def transpose(
         self, site: Site, cotangents: Sequence[Tangent], *args: jax.Array
@@ -87,7 +115,7 @@ class _Backward(Op):
         def pull(*args: jax.Array) -> Sequence[jax.Array]:
             cotangents = dict(zip(live, args[derivative.known :]))
             return pull_back(
-                derivative.site.reference, args[: len(derivative.shared)], derivative.moving, cotangents
+                derivative.site.reference, args[: len(derivative.operands)], derivative.moving, cotangents
             )
 
         super().__init__(
@@ -95,27 +123,32 @@ class _Backward(Op):
         )
         self._derivative, self._live = derivative, live
 
-    @functools.cached_property
-    def _compiled(self) -> Compiled:
-        d = self._derivative
-        shared = [*d.shared, *[False] * (len(d.saved) + len(self._live))]
-        return Compiled(
-            jaxprs.backward(d.jaxpr, d.moving, self._live, d.saved), shared, [d.shared[i] for i in d.moving]
-        )
-
     def results(self, avals: Avals) -> Avals:
         return [avals[i].update(weak_type=False) for i in self._derivative.moving]
 
     def refusal(self, site: Site, platform: str, avals: Avals) -> str | None:
         if platform != "cpu":
             return f"no {platform} kernel"
-        return "a vmap around a gradient" if site.batch_rank else self._compiled.refusal
+        return (
+            "a vmap around a gradient" if site.batch_rank else self._derivative.compiled(self._live).refusal
+        )
 
     def split_rank(self, site: Site) -> int:
         return self._derivative.site.batch_rank
 
     def native(self, site: Site) -> tuple[Callable[..., Sequence[jax.Array]], str]:
-        return functools.partial(self._compiled, self.split_rank(site)), self._compiled.fingerprint
+        compiled, rank = self._derivative.compiled(self._live), self.split_rank(site)
+
+        def run(*args: jax.Array) -> list[jax.Array]:
+            wanted = [args[i] for i in self._derivative.moving]
+            return [_summed_like(x, like, rank) for x, like in zip(compiled(rank, *args), wanted)]
+
+        return run, compiled.fingerprint
+
+
+def _summed_like(x: jax.Array, like: jax.Array, batch_rank: int) -> jax.Array:
+    x = x.sum(batch_rank) if x.ndim > like.ndim else x
+    return x.sum([axis for axis in range(batch_rank) if x.shape[axis] != like.shape[axis]], keepdims=True)
 
 
 def _worth_saving(jaxpr: Jaxpr, moving: Sequence[int], samples: int) -> dict[int, jax.ShapeDtypeStruct]:
@@ -130,23 +163,57 @@ def _worth_saving(jaxpr: Jaxpr, moving: Sequence[int], samples: int) -> dict[int
     return saved
 
 
-def jvp_with_native_transpose(
+def _moving(tangents: Sequence[Tangent]) -> tuple[int, ...]:
+    return tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
+
+
+def jvp_with_saved_values(
     site: Site,
     jaxpr: Jaxpr,
     primals: Sequence[jax.Array],
     tangents: Sequence[Tangent],
-    saving: Callable[[Sequence[int]], Site] | None = None,
+    saving: Callable[[Sequence[int]], Site],
 ) -> Pair:
     """`jaxpr` is the op on one sample. `saving` gives a site that also returns some of its costly values."""
-    moving = tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero))
-    samples = math.prod(batch_shape(primals, site.batch_rank))
-    saved = _worth_saving(jaxpr, moving, samples) if saving and isinstance(samples, int) else {}
-    results = (saving([*saved]) if saving and saved else site).bind(*primals)
-    count = len(results) - len(saved)
-    op = _Tangent(
-        _Derivative(site, jaxpr, tuple(is_shared(x, site.batch_rank) for x in primals), moving, saved)
+    moving, rank = _moving(tangents), site.batch_rank
+    samples = math.prod(batch_shape(primals, rank))
+    saved = _worth_saving(jaxpr, moving, samples) if isinstance(samples, int) else {}
+    operands = [Layout(x.shape[rank:], not is_shared(x, rank)) for x in primals]
+    derivative = _Derivative(
+        site, jaxpr, operands, [Layout(x.shape, True) for x in jaxpr.out_avals], moving, saved
     )
-    moved = Site(op, op.operands, site.kernels).bind(
-        *primals, *results[count:], *(tangents[i] for i in moving)
-    )
-    return results[:count], moved
+    return derivative.apply(saving([*saved]) if saved else site, primals, tangents)
+
+
+def by_parts(
+    operand_axes: Mapping[str, int], result_axes: Sequence[int]
+) -> Callable[[Site, Sequence[jax.Array], Sequence[Tangent]], Pair]:
+    """The jvp rule of an op that treats each index along these axes, of size 1 if shared, on its own."""
+
+    def rule(site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
+        avals, rank = [*map(jax.typeof, primals)], site.batch_rank
+        whole = all(is_shared(x, rank) or x.shape[:rank] == batch_shape(avals, rank) for x in avals)
+        if (
+            not whole
+            or not is_worthwhile(site, avals)
+            or not all(isinstance(n, int) for x in avals for n in x.shape[rank:])
+        ):
+            return jvp_through(site.reference, primals, tangents)
+
+        def layout(x: jax.core.ShapedArray, batched: bool, axis: int | None) -> Layout:
+            return Layout(
+                x.shape[rank:], batched, axis if axis is not None and x.shape[rank + axis] > 1 else None
+            )
+
+        operands = [
+            layout(x, not is_shared(x, rank), operand_axes.get(name)) for name, x in zip(site.names, avals)
+        ]
+        results = [layout(x, True, axis) for x, axis in zip(site.results(avals), result_axes)]
+        one = [jax.ShapeDtypeStruct(own.elements(0).shape, x.dtype) for own, x in zip(operands, avals)]
+        jaxpr = jaxprs.traced(dataclasses.replace(site, batch_rank=0).reference, one)
+        derivative = _Derivative(site, jaxpr, operands, results, _moving(tangents), {})
+        if all(x.is_common for x in operands) or derivative.compiled(tuple(range(len(results)))).refusal:
+            return jvp_through(site.reference, primals, tangents)
+        return derivative.apply(site, primals, tangents)
+
+    return rule

@@ -5,10 +5,13 @@ like cost nothing, and data moves only where a row that is needed does not exist
 """
 
 import bisect
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from flaxlap._src.algebra.support import Shape
 
 Elements = np.ndarray  # of row number << 32 | column
 Term = tuple[float, tuple[int, ...]]  # a constant times the product of some rows
@@ -45,6 +48,32 @@ class Block(NamedTuple):
         return Block(self.array, self.start, self.columns, self.rows, self.column_step, self.row_step)
 
 
+class Layout(NamedTuple):
+    """Where the samples lie in an operand or a result."""
+
+    shape: Shape  # of one entry of the batch
+    batched: bool
+    part_axis: int | None = None  # if an entry is several samples, and they differ here
+
+    @property
+    def is_common(self) -> bool:
+        """Whether all samples share the operand, or are summed into the result."""
+        return not self.batched and self.part_axis is None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def part_step(self) -> int:
+        return 0 if self.part_axis is None else math.prod(self.shape[self.part_axis + 1 :])
+
+    def elements(self, row: int) -> Elements:
+        """Of the first sample."""
+        whole = ((row << 32) + np.arange(self.size)).reshape(self.shape)
+        return whole if self.part_axis is None else whole.take([0], self.part_axis)
+
+
 class Row(NamedTuple):
     kind: str  # "operand", "sum", "runs", "reduce", "product", or the name of a function
     width: int  # 0 for a constant, which fits any
@@ -69,7 +98,7 @@ def block_of(elements: Elements) -> Block | None:
 def is_in_rows(elements: Elements) -> bool:
     """Whether the rows of this matrix can be had in a few moves each."""
     steps = np.diff(elements)
-    return np.count_nonzero((steps != 0) & (steps != 1)) <= 8 * len(elements)
+    return int(np.count_nonzero((steps != 0) & (steps != 1))) <= 8 * len(elements)
 
 
 class Rows:

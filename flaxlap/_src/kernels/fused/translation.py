@@ -12,6 +12,7 @@ from flaxlap._src.kernels.fused.rows import (
     Block,
     Elements,
     Inexpressible,
+    Layout,
     Results,
     Row,
     Rows,
@@ -21,6 +22,7 @@ from flaxlap._src.kernels.fused.rows import (
 from flaxlap._src.versions import Equation, Jaxpr
 
 _MAX_ELEMENTS = 1 << 24
+_MAX_SPELLED_PRODUCT = 1 << 14  # multiply-adds, of a product that runs as elementwise code
 _EXTREMES = {"reduce_max": "max", "reduce_min": "min", "reduce_or": "max", "reduce_and": "min"}
 
 
@@ -158,7 +160,7 @@ class _Translation:
                 ]
                 out = self.rows.elements(products, other.shape[1]).reshape(len(lines), -1, other.shape[1])
                 return out if lines is left else out.mT
-        if min(left.shape[1], right.shape[1], left.shape[2]) > 32:
+        if left[0].size * right.shape[1] > _MAX_SPELLED_PRODUCT:
             raise Inexpressible("a product of two matrices that both differ between samples")
         return self._sum(self._map("mul", left[:, :, None], right[:, None]), [3])
 
@@ -174,6 +176,13 @@ class _Translation:
                     first, second = map(self.rows.sized, pair, (block.rows, block.columns))
                     self.results.outers.append((block, first, second))
         return True
+
+    def add_stores(self, result: int, x: Elements, places: Elements) -> None:
+        gaps = np.flatnonzero(np.diff(places) != 1) + 1
+        for start, piece in zip(places[[0, *gaps]].tolist(), np.split(x, gaps)):
+            self.results.stores.extend(
+                (result, run._replace(at=start + run.at)) for run in self.rows.runs(piece)
+            )
 
     def add_totals(self, x: Elements, places: Elements) -> None:
         axis = _feature_axis(x[None])
@@ -213,22 +222,21 @@ def _places_of_sums(jaxpr: Jaxpr, summed: Sequence[bool]) -> tuple[dict[Var, lis
 
 
 def translate(
-    jaxpr: Jaxpr, dtype: np.dtype, shared: Sequence[bool], summed: Sequence[bool]
+    jaxpr: Jaxpr, dtype: np.dtype, operands: Sequence[Layout], results: Sequence[Layout]
 ) -> tuple[Rows, Results]:
-    """`shared` marks the operands that all samples have in common, and `summed` the results to add up."""
-    state = _Translation(dtype)
+    state, summed = _Translation(dtype), [layout.is_common for layout in results]
     values: dict[Var, Elements] = {}
-    for i, var in enumerate(jaxpr.jaxpr.invars):
-        if var.aval.dtype not in (dtype, bool) or not 0 < var.aval.size <= _MAX_ELEMENTS:
+    for i, (var, layout) in enumerate(zip(jaxpr.jaxpr.invars, operands)):
+        if var.aval.dtype not in (dtype, bool) or not 0 < layout.size <= _MAX_ELEMENTS:
             raise Inexpressible(f"an operand of type {var.aval.str_short()}")
-        values[var] = _elements(
-            state.rows.add(Row("operand", var.aval.size, operand=i), shared[i]), var.aval.shape
+        values[var] = layout.elements(
+            state.rows.add(Row("operand", layout.size, operand=i), layout.is_common)
         )
 
     def value(atom: Var | Literal) -> Elements:
         if not isinstance(atom, Literal):
             return values[atom]
-        return np.broadcast_to(state.literal(atom.val), atom.aval.shape)
+        return np.broadcast_to(state.literal(atom.val), np.shape(atom.val))
 
     places, read = _places_of_sums(jaxpr, summed)
     for eqn in jaxpr.jaxpr.eqns:
@@ -242,7 +250,7 @@ def translate(
             state.add_totals(values[var], target)
     for i, atom in enumerate(jaxpr.jaxpr.outvars):
         if not summed[i]:
-            state.results.stores.extend((i, run) for run in state.rows.runs(value(atom).ravel()))
+            state.add_stores(i, value(atom).ravel(), results[i].elements(0).ravel())
         elif isinstance(atom, Literal):
             state.add_totals(value(atom), _elements(i, ()))
     return state.rows, state.results

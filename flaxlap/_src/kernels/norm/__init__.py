@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src.algebra.support import Shape
+from flaxlap._src.kernels.fused.gradients import by_parts
 from flaxlap._src.kernels.runtime.op import Op
 from flaxlap._src.kernels.runtime.weights import lowered
 
@@ -58,6 +59,7 @@ def _op(name: str, centred: bool) -> Op:
         ("jacobian", "unit", "inverse", "laplacian", "scale", "diagonal", "gram"),
         functools.partial(_reference, centred),
         accepts={"cpu": lambda shapes: "gram" not in shapes, "cuda": _fits_cuda},
+        derivative=by_parts(dict(jacobian=1, unit=0, inverse=0, laplacian=0, scale=0, diagonal=0), (1, 0)),
         checks=[_shapes(300), _shapes(45)],
     )
 

@@ -7,6 +7,7 @@ shares has size 1 there.
 
 import dataclasses
 import functools
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ class Op:
     # Used in place of the reference where there is no kernel; takes `kernels` first and calls other ops.
     composition: Callable[..., tuple[jax.Array, ...]] | None = None
 
+    # A jvp rule, for an op whose backward pass has a kernel.
+    derivative: Callable[["Site", Sequence[jax.Array], Sequence[Tangent]], Pair] | None = None
     # Shapes of one sample's operands on which a GPU kernel is checked before its first use. They reach every
     # tile size, and both aligned and ragged rows.
     checks: Sequence[Mapping[str, Shape]] = ()
@@ -88,7 +91,11 @@ class Op:
         return None
 
     def jvp(self, site: "Site", primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
-        return jvp_through(site.reference, primals, tangents)
+        return (
+            self.derivative(site, primals, tangents)
+            if self.derivative
+            else jvp_through(site.reference, primals, tangents)
+        )
 
     def transpose(
         self, site: "Site", cotangents: Sequence[Tangent], *args: jax.Array
@@ -221,11 +228,11 @@ def pull_back(
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
-    platform = versions.lowering_platform(ctx)
+    platform, avals = versions.lowering_platform(ctx), typing.cast(Avals, ctx.avals_in)
     split = "none" if site.local else versions.partitioning(ctx)
-    if site.obstacle(platform, ctx.avals_in) or split == "unsupported":
+    if site.obstacle(platform, avals) or split == "unsupported":
         return mlir.lower_fun(site.without_kernel, multiple_results=True)(ctx, *args)
-    if rewritten := site.op.rewritten(site, ctx.avals_in):
+    if rewritten := site.op.rewritten(site, avals):
         return mlir.lower_fun(rewritten, multiple_results=True)(ctx, *args)
     call, fingerprint = site.op.native(site) or (None, "")
     if split == "automatic":
