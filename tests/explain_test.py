@@ -47,3 +47,38 @@ def test_prints_as_text_and_html():
     *table, note = str(explanation).splitlines()
     assert len({len(line) for line in table}) == 1 and note.startswith("Sparsity is lost at")
     assert explanation._repr_html_().count("<tr>") == len(explanation.rows) + 2
+
+
+def test_rows_name_the_users_line_inside_jitted_functions():
+    def fn(x):
+        spread = jnp.var(x, axis=0)
+        return jnp.tanh(jnp.var(x * spread, axis=0))
+
+    lines = [int(row.source.rpartition("explain_test.py:")[2]) for row in flaxlap.explain(fn, X).rows]
+    assert lines == [fn.__code__.co_firstlineno + 1, fn.__code__.co_firstlineno + 2]
+
+
+def test_layers_of_plain_code_are_kept_apart():
+    layer = lambda h: jnp.tanh(h @ np.ones((3, 3), np.float32))
+
+    def fn(h):
+        for _ in range(3):
+            h = layer(h)
+        with jax.named_scope("head"):
+            return layer(h)
+
+    assert [row.path for row in flaxlap.explain(fn, X).rows] == ["", "", "", "head"]
+
+
+def test_plan_and_reasons_come_from_one_trace():
+    traces = []
+
+    def fn(x):
+        traces.append(x)
+        h = jnp.sin(x) @ np.ones((3, 8), np.float32)
+        return jax.nn.standardize(x), jnp.tanh(jnp.cumsum(h, 0) @ np.ones((8, 8), np.float32)).T
+
+    text = str(flaxlap.explain(fn, X))
+    assert "dense(linear(dot_general), chain(tanh))" in text
+    assert "no norm kernel: it is over fewer than 8 features" in text
+    assert len(traces) == 1

@@ -37,7 +37,8 @@ def weights_of(form, x, seed):
     max_examples=int(os.environ.get("FLAXLAP_PROGRAMS", "40")),
     deadline=None,
     database=None,
-    phases=[hypothesis.Phase.generate],
+    report_multiple_bugs=False,
+    phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 @hypothesis.given(

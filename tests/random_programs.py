@@ -65,6 +65,7 @@ def unary(rng, x, y):
             lambda v: jnp.abs(v - 0.2),
             jax.nn.elu,
             lambda v: v / 3 - 1,
+            lambda v: jnp.sin(v + 0.1) ** 3.0,
         ],
     )(x)
 
@@ -221,6 +222,39 @@ def spelled_attention(rng, x, y):
         scores = pick(rng, [*changes, lambda s: jnp.where(rng.random(s.shape) < 0.7, s, -3.0)])(scores)
     weights = jax.nn.softmax(scores, order.index(pick(rng, "jjjjih")))
     return jnp.einsum(f"{order},jhe->{pick(rng, ['ihe', 'hei'])}", weights, v)
+
+
+@step
+def norm(rng, x, y):
+    """A layer or RMS norm in some spelling. Each part may be changed so that it is none."""
+    h = jnp.sin(fitted(x, (pick(rng, [2, 8]), 8)) + rng.normal(size=8))
+    axis, wrong = pick(rng, [1, 1, 0, (0, 1)]) if len(h) == 8 else 1, rng.integers(14)
+    mean = lambda v, axis=axis: v.mean(axis, keepdims=True)
+    centre = {0: mean(h, 0), 1: lax.stop_gradient(mean(h)), 2: 0.9 * mean(h)}.get(wrong, mean(h))
+    c = h - centre if (centred := rng.random() < 0.6) else h
+    spellings = [lambda: h.var(axis, keepdims=True), lambda: jnp.maximum(0, mean(h * h) - mean(h) ** 2)]
+    variance = pick(rng, [lambda: mean(c**2), lambda: mean(c * c) / 3, *spellings * bool(centred)])()
+    variance = {3: mean(c * c, 0), 4: variance.T if len(h) == 8 else variance}.get(wrong, variance)
+    variance += {5: rng.random(8) + 0.1, 6: fitted(y, [1]) ** 2 + 0.1}.get(wrong, 0.1)
+    gain = partner(rng, h, y) if wrong == 7 else pick(rng, [1.0, rng.normal(size=8)])
+    out = pick(
+        rng,
+        [
+            lambda: c * lax.rsqrt(variance) * gain,
+            lambda: gain * c / jnp.sqrt(variance),
+            lambda: (variance**-0.5 * gain) * c,
+        ],
+    )()
+    return out + {8: variance, 9: jnp.cos(c)}.get(wrong, 0)
+
+
+@step
+def repack(rng, x, y):
+    axis, parts = axis_of(rng, x), [x, fitted(y, x.shape), np.ones(x.shape)][: rng.integers(2, 4)]
+    if rng.random() < 0.4:
+        return x * pick(rng, jnp.unstack(jnp.stack(parts, axis), axis=axis))
+    whole = jnp.concatenate(parts, axis)
+    return pick(rng, jnp.split(whole, pick(rng, [len(parts), [rng.integers(1, whole.shape[axis])]]), axis))
 
 
 @step
