@@ -4,6 +4,7 @@ import importlib
 import types
 
 from flaxlap import _pickles, jets, nn, operators  # noqa: F401
+from flaxlap._src.algebra.operator import partials
 from flaxlap._src.chunking.mapping import chunked_mean, chunked_vmap
 from flaxlap._src.custom.custom_rules import custom_laplacian, register_primitive_rule
 from flaxlap._src.errors import EfficiencyWarning, Error
@@ -11,6 +12,7 @@ from flaxlap._src.nnx.interceptor import intercept
 from flaxlap._src.nnx.registry import register_layer_rule
 from flaxlap._src.optimizers.natural_gradient import natural_gradient
 from flaxlap._src.transform.check_rule import check_rule
+from flaxlap._src.transform.derivatives import derivatives
 from flaxlap._src.transform.explain import explain
 from flaxlap._src.transform.laplacian import Jet, forward_laplacian
 from flaxlap._src.transform.weights import LowRank
@@ -26,6 +28,7 @@ __all__ = [
     "chunked_mean",
     "chunked_vmap",
     "custom_laplacian",
+    "derivatives",
     "explain",
     "forward_laplacian",
     "intercept",
@@ -33,6 +36,7 @@ __all__ = [
     "natural_gradient",
     "nn",
     "operators",
+    "partials",
     "register_layer_rule",
     "register_primitive_rule",
 ]

@@ -1,8 +1,11 @@
+import contextlib
+
 import jax
 import pytest
 
 from flaxlap._src.interpret import interpreter
 from flaxlap._src.kernels.runtime import library
+from flaxlap._src.passes import staging
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
@@ -10,16 +13,15 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)
 
 
-@pytest.fixture(autouse=True)
-def strict_promotion(monkeypatch):
-    """All passes and rules run as they would for a user who allows no implicit promotion."""
-    run = interpreter.run
+@contextlib.contextmanager
+def promotion(of_dtypes, of_ranks):
+    with jax.numpy_dtype_promotion(of_dtypes), jax.numpy_rank_promotion(of_ranks):
+        yield
 
-    def strictly(*args, **kwargs):
-        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
-            return run(*args, **kwargs)
 
-    monkeypatch.setattr(interpreter, "run", strictly)
+# All passes and rules run as for a user who allows no implicit promotion. The tests' own models may use it.
+interpreter.run = promotion("strict", "raise")(interpreter.run)
+staging.trace_rule = promotion("standard", "allow")(staging.trace_rule)
 
 
 def pytest_configure(config):

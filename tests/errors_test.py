@@ -110,6 +110,8 @@ def test_avoidable_loss_of_sparsity_warns_once():
 def test_error_under_a_library_names_it_and_the_users_line(tmp_path):
     source = "import jax\ndef solve(x):\n    return jax.pure_callback(abs, x, x)"
     exec(compile(source, tmp_path / "site-packages/solver/core.py", "exec"), library := {})
-    with pytest.raises(flaxlap.Error, match=r"core.py:3, called from .*errors_test.py.*comes from solver") as caught:
+    with pytest.raises(
+        flaxlap.Error, match=r"core.py:3, called from .*errors_test.py.*comes from solver"
+    ) as caught:
         lap(lambda x: library["solve"](x))(X)
     assert "elementwise" not in str(caught.value)

@@ -78,7 +78,8 @@ def test_plan_and_reasons_come_from_one_trace():
         h = jnp.sin(x) @ np.ones((3, 8), np.float32)
         return jax.nn.standardize(x), jnp.tanh(jnp.cumsum(h, 0) @ np.ones((8, 8), np.float32)).T
 
-    text = str(flaxlap.explain(fn, X))
-    assert "dense(linear(dot_general), chain(tanh))" in text
+    explanation = flaxlap.explain(fn, X)
+    text = str(explanation)
+    assert "dense(linear(dot_general), chain(tanh))" in explanation.rows[-1].plan and "chain(sin)" in text
     assert "no norm kernel: it is over fewer than 8 features" in text
     assert len(traces) == 1

@@ -6,6 +6,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 import flaxlap
+from flaxlap._src.algebra.operator import Operator
 
 
 def normal(seed, *shape):
@@ -19,6 +20,35 @@ def nested_autodiff(fn, x, matrix=None, reverse=False):
     matrix = np.eye(flat.size) if matrix is None else (matrix + matrix.T) / 2
     laplacian = jax.tree.map(lambda h: jnp.einsum("...ab,ab->...", h, matrix.astype(h.dtype)), hessian)
     return flaxlap.Jet(fn(x), first(fn)(x), laplacian)
+
+
+def by_nested_jvp(fn, operators, x):
+    """`flaxlap.derivatives`, one monomial at a time."""
+    flat, unravel = ravel_pytree(x)
+
+    def along(directions, v):
+        if not len(directions):
+            return fn(unravel(v))
+        return jax.jvp(lambda w: along(directions[1:], w), [v], [directions[0]])[1]
+
+    parts = [[Operator.of(op).part(flag) for flag in (False, True)] for op in jax.tree.leaves(operators)]
+    monomials, values = sorted({m for pair in parts for part in pair for m in part}), {}
+    for order in {*map(len, monomials)}:
+        own = [m for m in monomials if len(m) == order]
+        stacked = jax.vmap(along, (0, None))(np.eye(flat.size, dtype=flat.dtype)[np.array(own, int)], flat)
+        values |= {m: jax.tree.map(lambda y, i=i: y[i], stacked) for i, m in enumerate(own)}
+
+    def total(real, imaginary):
+        terms = [(float(c), m) for m, c in real.items()] + [(1j * float(c), m) for m, c in imaginary.items()]
+        scaled = (jax.tree.map(lambda y, c=c: c * y, values[m]) for c, m in terms)
+        return jax.tree.map(lambda zero, *ys: sum(ys, jnp.zeros_like(zero)), fn(x), *scaled)
+
+    return jax.tree.structure(operators).unflatten(total(*pair) for pair in parts)
+
+
+def assert_derivatives_match(fn, operators, x, rtol=1e-9, **options):
+    ours = flaxlap.derivatives(fn, operators, **options)
+    assert_close(*jax.jit(lambda x: (ours(x), by_nested_jvp(fn, operators, x)))(x), rtol)
 
 
 def assert_close(actual, expected, rtol=1e-9):

@@ -4,6 +4,8 @@ A step takes a NumPy generator, for its constants, and two arrays of any shape. 
 a chain of them stays well conditioned.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -353,3 +355,13 @@ def program(steps):
         return pool[-1], jnp.sin(pool[-2]).sum()
 
     return fn
+
+
+def operators(rng, inputs, highest=3):
+    """A few sums of products of partials and of their sums, with coefficients that may be complex."""
+    d = flaxlap.partials(inputs)
+    factor = lambda: pick(rng, d) + pick(rng, [0, 0, rng.normal() * pick(rng, d)])
+    term = lambda: (
+        pick(rng, [1, rng.normal(), 0.5j]) * math.prod(factor() for _ in range(rng.integers(highest + 1)))
+    )
+    return [sum(term() for _ in range(rng.integers(1, 4))) for _ in range(rng.integers(1, 4))]

@@ -15,6 +15,7 @@ MAX_GROUP_MATRIX = 1 << 13  # elements; the grouped kernel needs its matrix in t
 MIN_FEATURES = 8  # shorter rows would leave most vector lanes of a kernel idle
 COST_OF_A_PASS = 64  # multiply-adds for each element that is written to memory and read back
 MAX_TAPS = 32  # of a window that is taken as shifted copies, each of which costs compile time
+MAX_UNROLLED_ROWS = 128  # products of rows that `derivatives` writes out one by one, in place of gathers
 MAX_GROWTH_STEPS = 3  # after which a loop's carry is made dense; each step traces the body again
 
 # A restart needs a vector this many times smaller than the number of directions, and products after it.

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.metric import Metric
+from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.passes.graph import Node, Params, Source, Value
 from flaxlap._src.passes.staging import Session
@@ -40,13 +41,16 @@ class Rules(dict[str | Primitive, Rule]):
 
         return register
 
+    def own(self, node: Node) -> Rule | None:
+        return (self.get(node.op) if isinstance(node.op, Primitive) else None) or self.get(node.name)
+
     def find(self, node: Node) -> Rule:
-        own = self.get(node.op) if isinstance(node.op, Primitive) else None
-        return own or self.get(node.name) or self[self.FALLBACK]
+        return self.own(node) or self[self.FALLBACK]
 
 
 RULES = Rules()
 rule_for = RULES.of
+HIGHER_ORDERS = Rules()  # those that take the place of some of them for a `Span`
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,6 +76,9 @@ class Context:
     session: Session = dataclasses.field(default_factory=Session)
     overwritten: dict[int, object] = dataclasses.field(default_factory=dict)  # references, by id
     source: Source | None = None  # of the node whose rule is running
+
+    def rule(self, node: Node) -> Rule:
+        return (HIGHER_ORDERS.own(node) if isinstance(self.metric, Span) else None) or RULES.find(node)
 
     def with_metric(self, metric: Metric) -> "Context":
         return dataclasses.replace(self, metric=metric)

@@ -11,7 +11,7 @@ from flaxlap._src import errors, versions
 from flaxlap._src.algebra.jet import Operand, is_jet, value_of
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.interpret import restart
-from flaxlap._src.interpret.context import RULES, Call, Context, Declined, Step
+from flaxlap._src.interpret.context import Call, Context, Declined, Step
 from flaxlap._src.passes.graph import Graph, Node, Value
 from flaxlap._src.passes.normalise import normalise
 from flaxlap._src.passes.plan import plan
@@ -50,7 +50,7 @@ def _by_rule(call: Call) -> Sequence[Operand]:
         ):
             out: Declined | Operand | Sequence[Operand] = Declined("an operand is constant after all")
         else:
-            out = RULES.find(node)(call)
+            out = context.rule(node)(call)
     if isinstance(out, Declined):
         assert node.body
         step.declined = out.reason

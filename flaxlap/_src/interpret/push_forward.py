@@ -1,14 +1,16 @@
 """Nested jvp along the carried directions, for any function that JAX can differentiate."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
 
-from flaxlap._src.algebra import support
+from flaxlap._src.algebra import support, taylor
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, Operand, add, full_laplacian
 from flaxlap._src.algebra.metric import Metric
+from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.algebra.term import Term
 from flaxlap._src.passes.axes import Tie
@@ -46,6 +48,15 @@ def _usable(ties: Sequence[Tie], arrays: Sequence[Operand]) -> list[list[int]]:
     return kept
 
 
+def _nested(tangents_of: TangentMap, further: Derivative, x: Arrays, tangents: list[Arrays]) -> Arrays:
+    *others, last = tangents
+    return (
+        further(lambda y: _nested(tangents_of, further, y, others), x, last)
+        if others
+        else tangents_of(x, last)
+    )
+
+
 def push_forward(
     tangents_of: TangentMap,
     jets: Sequence[JetArray],
@@ -60,6 +71,12 @@ def push_forward(
     None if that is zero.
     """
     values = [jet.value for jet in jets]
+    if curvature and isinstance(metric, Span):
+        rows = taylor.expanded(functools.partial(_nested, tangents_of, curvature, values), jets, metric)
+        return [
+            JetArray.of(y, Jacobian.of(y.shape, own), None)
+            for y, own in zip(results, rows or itertools.repeat([]))
+        ]
     tangent = functools.partial(tangents_of, values)
     laplacians: Sequence[MaybeArray] = [None] * len(results)
     if any(jet.laplacian is not None for jet in jets):

@@ -16,6 +16,7 @@ from flaxlap._src import tuning
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet
 from flaxlap._src.algebra.metric import HIGHEST, Dense, Diagonal, Metric
+from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.term import Term, masked
 
 # An elimination that would magnify rounding errors more than this is left out.
@@ -42,7 +43,7 @@ class Basis:
 
 def limit(metric: Metric) -> float:
     """The most entries of a vector at which a restart may pay."""
-    return metric.size / _narrowing(metric)
+    return 0 if isinstance(metric, Span) else metric.size / _narrowing(metric)
 
 
 def _narrowing(metric: Metric) -> float:

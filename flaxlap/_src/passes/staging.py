@@ -28,7 +28,8 @@ primitive_rules: dict[Primitive, Callable[..., list[jax.Array]]] = {}
 class Session:
     """One call of a transform. It tells nested ones apart."""
 
-    def __init__(self) -> None:
+    def __init__(self, unusable: Sequence[str] = ()) -> None:
+        self.unusable = unusable  # a rule that needs one of these primitives gives way to its function
         self._has_warned = False
 
     def warn_once(self, message: str) -> None:
@@ -166,4 +167,7 @@ def trace_rule(
             "function, so the primitive rules ran in its place. Pass that value as an argument."
         )
         return None
-    return jaxpr
+    needs_more = session.unusable and versions.holds(
+        versions.prune(versions.hoist_constants(jaxpr)[0]), *session.unusable
+    )
+    return None if needs_more else jaxpr

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from flaxlap._src import errors
 from flaxlap._src.algebra.jet import JetArray, derivatives_of, is_jet
+from flaxlap._src.algebra.span import Span
 from flaxlap._src.interpret.context import Call, Result, Rules, rule_for
 from flaxlap._src.interpret.push_forward import (
     Arrays,
@@ -75,14 +76,19 @@ def no_derivative(call: Call, cause: Exception) -> errors.UnsupportedError:
         "    g.defrule(lambda x: flaxlap.jets.elementwise(x, g(x.value), dg(x.value), d2g(x.value)))\n"
         "or use `jax.custom_jvp` or `flaxlap.register_primitive_rule`. "
     )
+    times = "twice"
+    if isinstance(metric := call.context.metric, Span):
+        times = f"{metric.order} times"
+        remedy = "Give it a `jax.custom_jvp` rule: one in `flaxlap.jets` does not reach these derivatives. "
     if stack and (package := errors.package_of(stack[0][0])):
         remedy = (
             f"The call comes from {package}. Choose an option of that library which allows forward mode or "
             "second derivatives, or give your call a rule with `flaxlap.custom_laplacian`. "
         )
     return errors.UnsupportedError(
-        f"JAX cannot differentiate `{call.node.op.name}` twice {call.node.source.where} ({reason}). {remedy}"
-        "If its derivative should count as zero, wrap its input in `jax.lax.stop_gradient`."
+        f"JAX cannot differentiate `{call.node.op.name}` {times} {call.node.source.where} "
+        f"({reason}). {remedy}If its derivative should count as zero, wrap its input in "
+        "`jax.lax.stop_gradient`."
     )
 
 

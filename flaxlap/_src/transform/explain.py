@@ -9,12 +9,14 @@ from typing import Any
 
 import jax
 
+from flaxlap._src import errors
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.interpret.context import Step
 from flaxlap._src.passes import families
 from flaxlap._src.passes.graph import Node
 from flaxlap._src.transform import arguments, costs, laplacian
+from flaxlap._src.transform.derivatives import Request
 from flaxlap._src.transform.tracing import UserCall
 
 
@@ -62,6 +64,7 @@ class Explanation:
     """Prints as a table, in a terminal or a notebook. `rows` holds the data."""
 
     rows: tuple[Row, ...]
+    carried: tuple[str, ...] = ()  # with `operators`: the derivatives that each jet carries
 
     def _cells(self) -> list[list[str]]:
         cells = [["layer and line", "rule", "kernel", "Jacobian", "width", "operations", "bytes", "plan"]]
@@ -82,7 +85,9 @@ class Explanation:
         return [*cells, ["total", "", "", "", "", *map(_short, totals), ""]]
 
     def _notes(self) -> list[str]:
-        return [
+        shown = self.carried if len(self.carried) <= 20 else [*self.carried[:10], "...", *self.carried[-9:]]
+        carried = [f"The pass carries {len(self.carried)} rows: {', '.join(shown)}."] * bool(self.carried)
+        return carried + [
             *dict.fromkeys(f"Sparsity is lost {row.lost_sparsity}." for row in self.rows if row.lost_sparsity)
         ]
 
@@ -187,6 +192,7 @@ def explain(
     *args: Any,
     argnums: int | Sequence[int] = 0,
     weights: Any = None,
+    operators: Any = None,
     has_aux: bool = False,
     kernels: str = "auto",
 ) -> Explanation:
@@ -195,6 +201,7 @@ def explain(
     Args:
         fn: As for `forward_laplacian`, like the options.
         args: For one sample. A `jax.ShapeDtypeStruct` may stand for any array.
+        operators: As for `derivatives`, to explain that in place of `forward_laplacian`.
 
     Returns:
         A table with a row for each layer that has a rule, and for each other source line. It gives the
@@ -211,12 +218,24 @@ def explain(
     leaves, tree = jax.tree.flatten((args, weights), lambda x: isinstance(x, jax.ShapeDtypeStruct))
     abstract = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
 
-    journal: list[Step] = []
+    if weights is not None and operators is not None:
+        raise errors.ArgumentValueError(
+            f"`explain` got both `weights` and `operators` at {errors.source_line()}. Give `weights` for "
+            "`forward_laplacian`, or `operators` for `derivatives`."
+        )
+    request, journal = None if operators is None else Request(operators), list[Step]()
 
     def run(arrays: dict[int, jax.Array]) -> list[jax.Array]:
         own = tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]) if arrays else (args, weights)
-        out = laplacian.evaluate(UserCall(fn, own[0], {}, argnums, has_aux), own[1], kernels, journal)
+        call = UserCall(fn, own[0], {}, argnums, has_aux)
+        out = (
+            request.evaluate(call, kernels, journal)
+            if request
+            else laplacian.evaluate(call, own[1], kernels, journal)
+        )
         return jax.tree.leaves(out[0] if has_aux else out)
 
     cost_of = costs.by_scope(jax.make_jaxpr(run)(abstract))
-    return Explanation(tuple(_row(steps, cost_of) for steps in _rows_of_steps(journal)))
+    return Explanation(
+        tuple(_row(steps, cost_of) for steps in _rows_of_steps(journal)), request.carried if request else ()
+    )

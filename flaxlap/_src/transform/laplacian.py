@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src.algebra.jacobian import Jacobian
-from flaxlap._src.algebra.jet import JetArray, Operand, derivatives_of, value_of
+from flaxlap._src.algebra.jet import JetArray, Operand, derivatives_of, full_laplacian, value_of
+from flaxlap._src.algebra.metric import Diagonal, Factored
+from flaxlap._src.algebra.term import Term
 from flaxlap._src.interpret.context import Context, Step
-from flaxlap._src.kernels.runtime.op import require_library
 from flaxlap._src.passes.graph import is_differentiable
 from flaxlap._src.transform import arguments
 from flaxlap._src.transform import weights as _weights
-from flaxlap._src.transform.tracing import UserCall
+from flaxlap._src.transform.tracing import Program, UserCall
 
 
 class Jet(NamedTuple):
@@ -33,22 +34,39 @@ class Jet(NamedTuple):
     laplacian: Any
 
 
-def _finish(y: Operand, inputs: Sequence[jax.Array], factor: jax.Array | None) -> tuple[list[Any], Any]:
-    """One output's Jacobian by each input leaf, and its Laplacian."""
-    shape, dtype = y.shape, y.dtype
+def _blocks(y: Operand, inputs: Sequence[jax.Array]) -> list[jax.Array | np.ndarray]:
+    """One output's Jacobian by each input leaf."""
     if not is_differentiable(y):
-        return [np.zeros(shape + x.shape, jax.dtypes.float0) for x in inputs], np.zeros(
-            shape, jax.dtypes.float0
-        )
-    jacobian, laplacian = derivatives_of(y)
+        return [np.zeros(y.shape + x.shape, jax.dtypes.float0) for x in inputs]
     edges = [0, *itertools.accumulate(x.size for x in inputs)]
-    dense = jacobian.dense(edges[-1], dtype)
-    blocks = [
-        jnp.moveaxis(dense[a:b], 0, -1).reshape(shape + x.shape) for x, a, b in zip(inputs, edges, edges[1:])
+    dense = derivatives_of(y)[0].dense(edges[-1], y.dtype)
+    return [
+        jnp.moveaxis(dense[a:b], 0, -1).reshape(y.shape + x.shape)
+        for x, a, b in zip(inputs, edges, edges[1:])
     ]
-    if laplacian is None:
-        return blocks, jnp.zeros_like(value_of(y))
-    return blocks, laplacian if factor is None else laplacian * factor.astype(dtype)
+
+
+def _laplacian(y: Operand, factor: jax.Array | None) -> jax.Array | np.ndarray:
+    if not is_differentiable(y):
+        return np.zeros(y.shape, jax.dtypes.float0)
+    return full_laplacian(y) if factor is None else full_laplacian(y) * factor.astype(y.dtype)
+
+
+def _along_columns(factor: jax.Array, inputs: Sequence[jax.Array]) -> list[JetArray]:
+    """The inputs, as functions of the s in x + B s."""
+    blocks = jnp.split(factor.T, [*itertools.accumulate(x.size for x in inputs)][:-1], 1)
+    index = np.arange(factor.shape[1])
+    terms = (
+        Term(b.reshape(len(b), *x.shape).astype(x.dtype), index.reshape(-1, *[1] * x.ndim))
+        for b, x in zip(blocks, inputs)
+    )
+    return [JetArray.of(x, Jacobian.of(x.shape, [term]), None) for x, term in zip(inputs, terms)]
+
+
+def _saves_work(rank: int, steps: Sequence[Step]) -> bool:
+    """Whether `rank` directions everywhere are fewer than those that these steps carried."""
+    widths = [(step.node.results[-1].size, sum(map(len, step.results[-1]))) for step in steps if step.results]
+    return sum(size * (width - rank) for size, width in widths) > 0
 
 
 def evaluate(call: UserCall, weights: Any, kernels: str, journal: list[Step] | None = None) -> Any:
@@ -60,17 +78,23 @@ def evaluate(call: UserCall, weights: Any, kernels: str, journal: list[Step] | N
         for leaf, n in zip(inputs, offsets)
     ]
 
-    def finish(results: list[Operand], tree: Any) -> Jet:
-        finished = [_finish(y, inputs, factor) for y in results]
-        laplacians = [laplacian for _, laplacian in finished]
-        if kernels == "native":
-            laplacians = [
-                require_library(kernels, x=y)[0] if isinstance(y, jax.Array) else y for y in laplacians
-            ]
-        jacobians = [input_tree.unflatten(blocks) for blocks, _ in finished]
-        return Jet(*map(tree.unflatten, ([*map(value_of, results)], jacobians, laplacians)))
+    def jet_of(program: Program) -> Jet:
+        # Under W = B B^T the Laplacian may get a pass of its own, along B. The first pass then gives only
+        # the Jacobian, and the compiler drops it if nobody reads that.
+        columns = metric.factor if isinstance(metric, Factored) and not program.jaxpr.effects else None
+        steps = [] if journal is None and columns is not None else journal
+        context = Context(metric, kernels, steps)
+        first = second = program.on_jets(seeds, context)
+        if steps and columns is not None and columns.size and _saves_work(columns.shape[1], steps):
+            steps.clear()
+            second = program.on_jets(
+                _along_columns(columns, inputs), context.with_metric(Diagonal(columns.shape[1]))
+            )
+        jacobians = [input_tree.unflatten(_blocks(y, inputs)) for y in first]
+        parts = [*map(value_of, second)], jacobians, [_laplacian(y, factor) for y in second]
+        return Jet(*map(program.tree.unflatten, parts))
 
-    return call.run(seeds, Context(metric, kernels, journal), finish)
+    return call.run(jet_of)
 
 
 def forward_laplacian(

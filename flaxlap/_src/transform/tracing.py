@@ -12,10 +12,12 @@ import numpy as np
 
 from flaxlap._src import eager, errors, versions
 from flaxlap._src import rules as rules
-from flaxlap._src.algebra.jet import JetArray, Operand, is_jet
+from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, linear
 from flaxlap._src.interpret import interpreter
 from flaxlap._src.interpret.context import Context
+from flaxlap._src.kernels.runtime.op import require_library
 from flaxlap._src.passes import marker
+from flaxlap._src.passes.graph import is_differentiable
 from flaxlap._src.transform import arguments
 
 
@@ -71,6 +73,36 @@ def _compiled_once(fn: Callable[[], Any]) -> Any:
     return rebuilders[0](eager.call(versions.as_function(jaxpr), *consts))
 
 
+@dataclasses.dataclass
+class Program:
+    jaxpr: versions.Jaxpr  # to the leaves of the value, and then the arrays of the auxiliary data
+    tree: jax.tree_util.PyTreeDef  # of the value
+    aux: Sequence[Operand] = ()  # from the last run
+
+    def on_jets(self, seeds: Sequence[JetArray], context: Context) -> list[Operand]:
+        """The leaves of the value."""
+        count = self.tree.num_leaves
+        outputs = interpreter.run(
+            self.jaxpr, seeds, context, [i < count for i in range(len(self.jaxpr.out_avals))]
+        )
+        self.aux = outputs[count:]
+        # Raises on a platform that has no kernels, even if the function needs none.
+        native = lambda y: (
+            require_library("native", x=y)[0] if context.kernels == "native" and is_differentiable(y) else y
+        )
+        return [
+            dataclasses.replace(
+                y,
+                value=native(y.value),
+                jacobian=y.jacobian.map_data(native),
+                laplacian=linear(native, y.laplacian),
+            )
+            if is_jet(y)
+            else native(jnp.asarray(y))
+            for y in outputs[:count]
+        ]
+
+
 @dataclasses.dataclass(frozen=True)
 class UserCall:
     fn: Callable[..., Any]
@@ -84,10 +116,8 @@ class UserCall:
         chosen = tuple(self.args[i] for i in arguments.positions(self.argnums, self.args))
         return jax.tree.map(jnp.asarray, chosen if isinstance(self.argnums, (tuple, list)) else chosen[0])
 
-    def run(
-        self, seeds: Sequence[JetArray], context: Context, finish: Callable[[list[Operand], Any], Any]
-    ) -> Any:
-        """finish(the leaves of the value as jets, its tree), with the auxiliary data if there is any."""
+    def run(self, compute: Callable[[Program], Any]) -> Any:
+        """Traces the call. Returns compute(program), with the auxiliary data if there is any."""
         positions = arguments.positions(self.argnums, self.args)
         tree, found = jax.tree.structure([self.args[i] for i in positions]), {}
 
@@ -100,15 +130,13 @@ class UserCall:
             aux_arrays, found["aux"] = marker.split_arrays(aux)
             return [*map(_as_array, values), *aux_arrays]
 
-        def on_jets(jaxpr: versions.Jaxpr) -> Any:
-            count = found["value"].num_leaves
-            outputs = interpreter.run(jaxpr, seeds, context, [i < count for i in range(len(jaxpr.out_avals))])
-            result = finish([y if is_jet(y) else jnp.asarray(y) for y in outputs[:count]], found["value"])
-            return (result, found["aux"](outputs[count:])) if self.has_aux else result
+        def result(jaxpr: versions.Jaxpr) -> Any:
+            out = compute(program := Program(jaxpr, found["value"]))
+            return (out, found["aux"](program.aux)) if self.has_aux else out
 
         with _full_precision(), _clear_errors():
-            jaxpr = versions.without_local_references(jax.make_jaxpr(flat)(*(x.value for x in seeds)))
+            jaxpr = versions.without_local_references(jax.make_jaxpr(flat)(*jax.tree.leaves(self.inputs())))
             # JAX compiles a loop or a branch whenever it meets a new one, as those on jets always are.
             if versions.is_eager() and versions.holds(jaxpr, "scan", "while", "cond", "shard_map"):
-                return _compiled_once(lambda: on_jets(jaxpr))
-            return on_jets(jaxpr)
+                return _compiled_once(lambda: result(jaxpr))
+            return result(jaxpr)

@@ -26,6 +26,49 @@ class LowRank(NamedTuple):
 
     factor: jax.Array
 
+    @staticmethod
+    def random(key: jax.Array, size: int, rank: int, distribution: str = "axes") -> "LowRank":
+        """A random B of shape `(size, rank)` with E[B B^T] = I, for an unbiased estimate of the Laplacian.
+
+        Args:
+            key: A JAX random key.
+            size: D, the number of differentiated elements.
+            rank: The number of directions. The variance falls as its inverse, or faster.
+            distribution: `"axes"` picks coordinate axes, all different if `rank <= size`. `"rademacher"`
+                draws random signs, and `"normal"` Gaussian entries.
+
+        Example:
+            >>> import flaxlap, jax, jax.numpy as jnp
+            >>> weights = flaxlap.LowRank.random(jax.random.key(0), 16, 4)
+            >>> print(flaxlap.forward_laplacian(lambda x: x @ x, weights=weights)(jnp.ones(16)).laplacian)
+            32.0
+        """
+        whole = all(
+            isinstance(n, (int, np.integer)) and not isinstance(n, bool) and n > 0 for n in (size, rank)
+        )
+        if not whole or distribution not in ("axes", "rademacher", "normal"):
+            raise errors.ArgumentValueError(
+                f"`LowRank.random` got size {size!r}, rank {rank!r} and distribution {distribution!r} at "
+                f'{errors.source_line()}. Give positive whole numbers, and "axes", "rademacher" or "normal".'
+            )
+        size, rank = int(size), int(rank)
+        if distribution != "axes":
+            return LowRank(getattr(jax.random, distribution)(key, (size, rank), float) * rank**-0.5)
+        axes = _distinct(key, size, rank) if rank <= size else jax.random.randint(key, (rank,), 0, size)
+        return LowRank(jax.nn.one_hot(axes, size, dtype=float, axis=0) * (size / rank) ** 0.5)
+
+
+def _distinct(key: jax.Array, size: int, count: int) -> jax.Array:
+    """A uniformly random subset, by Floyd's algorithm. `jax.random.choice` would sort all `size` numbers."""
+    lasts = jnp.arange(size - count, size)
+
+    def pick(chosen: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        place, last, drawn = step
+        return chosen.at[place].set(jnp.where(jnp.any(chosen == drawn), last, drawn)), None
+
+    draws = jax.random.randint(key, (count,), 0, lasts + 1, lasts.dtype)
+    return jax.lax.scan(pick, jnp.full_like(lasts, -1), (jnp.arange(count), lasts, draws))[0]
+
 
 def _refuse(found: str, x: Any, size: int) -> errors.ArgumentValueError:
     shapes = jax.tree.map(jnp.shape, x)

@@ -51,7 +51,7 @@ def norm(call: Call) -> Operand | Declined:
     )
     root = math.sqrt(form.weight)
     inverse = root * lax.rsqrt(variance[..., :1])
-    jacobian, laplacian = (rms_norm if form.deviation is form.x else layer_norm)(
+    jacobian, laplacian = (layer_norm if form.centred else rms_norm)(
         call.context.kernels,
         jacobian=operands.slots_by_rows(x.jacobian.onto(index, x.dtype), shape),
         unit=operands.as_rows(deviation * inverse, shape),

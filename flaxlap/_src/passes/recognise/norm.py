@@ -24,6 +24,7 @@ _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
 class Norm(Form):
     x: Value
     axes: tuple[int, ...]
+    centred: bool
     deviation: Value  # c
     variance: Value  # under the root
     labels: Labels  # of the variance
@@ -50,7 +51,7 @@ def _collected(terms: Iterator[tuple[Sequence[_Symbol], float]]) -> _Polynomial:
     total: _Polynomial = collections.defaultdict(float)
     for symbols, factor in terms:
         total[tuple(sorted(symbols))] += factor
-    return total
+    return {symbols: factor for symbols, factor in total.items() if factor}
 
 
 def _times(a: _Polynomial, b: _Polynomial) -> _Polynomial:
@@ -164,8 +165,8 @@ def _as_norm(graph: Graph, c: Value, variance: Value, labels: Labels) -> Iterato
         if fit:
             axes, weight, centred = fit
             mean: _Polynomial = {(_Symbol(1, axes),): -1 / _count(x, axes)} if centred else {}
-            if _equal(deviation, mean | {(_X,): 1}, x) and centred == (x is not c):
-                yield Norm(x, axes, c, variance, labels, weight)
+            if _equal(deviation, mean | {(_X,): 1}, x):
+                yield Norm(x, axes, centred, c, variance, labels, weight)
 
 
 def _unless_shared(graph: Graph, root: Node, group: Node) -> Node:
