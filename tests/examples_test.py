@@ -29,6 +29,12 @@ def test_pinn(tmp_path):
     assert has_plot(tmp_path / "runs/pinn")
 
 
+def test_plate(tmp_path):
+    output = finish(start(tmp_path, "plate", "--steps=1000", "--batch=32"))
+    assert float(output.splitlines()[-1].removeprefix("relative L2 error ")) < 0.02
+    assert has_plot(tmp_path / "runs/plate")
+
+
 def test_molecule(tmp_path):
     arguments = ["H2", "--steps=150", "--walkers=256", "--burn_in=10", "--evaluation_steps=40"]
     mean, error = energy(finish(start(tmp_path, "molecule", *arguments)))

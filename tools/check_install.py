@@ -17,6 +17,7 @@ SAMPLING = ["--steps=2", "--walkers=8", "--burn_in=1", "--evaluation_steps=1"]
 EXAMPLES = {
     "molecule.py": ["H2", *SAMPLING],
     "pinn.py": ["--steps=2", "--dimensions=3"],
+    "plate.py": ["--steps=2"],
     "spins.py": ["--ring=4", *SAMPLING],
 }
 # Bytecode for all that is installed, and optimised programs, would take longer than these runs.
