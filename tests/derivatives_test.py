@@ -183,9 +183,9 @@ MISTAKES = {
     "no_operator": (lambda: flaxlap.derivatives(jnp.sum, "xx"), TypeError, "str"),
     "count": (lambda: flaxlap.partials(0), ValueError, "number of elements"),
     "no_third_derivative": (
-        lambda: flaxlap.derivatives(lambda z: jnp.nextafter(z, 9), X**3)(Z),
+        lambda: flaxlap.derivatives(lambda z: jax.pure_callback(np.sin, z, z), X**3)(Z),
         NotImplementedError,
-        "nextafter. 3 times",
+        "pure_callback. 3 times",
     ),
     "distribution": (lambda: flaxlap.LowRank.random(jax.random.key(0), 4, 2, "sphere"), ValueError, "axes"),
 }
