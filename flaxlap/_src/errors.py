@@ -71,7 +71,12 @@ def describe(stack: Sequence[Frame]) -> str:
     return ", called from ".join(f"{file}:{line}" for file, line in dict.fromkeys([stack[0], own]))
 
 
+def frames() -> list[Frame]:
+    """Of the present call, innermost first."""
+    return without_plumbing((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+
+
 def source_line(recorded: Sequence[Frame] = ()) -> str:
     """Describes the present call, or one that was recorded within it."""
-    present = without_plumbing((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-    return describe([*recorded, *present]) if recorded or present else "an unknown line"
+    stack = [*recorded, *frames()]
+    return describe(stack) if stack else "an unknown line"

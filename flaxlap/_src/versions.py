@@ -102,6 +102,10 @@ def definition_site(jaxpr: Any) -> tuple[str, str]:
     return name, place.rpartition(":")[0]
 
 
+def literal_array(literal: Atom) -> jax.Array:
+    return literal.val if hasattr(literal.val, "shape") else np.asarray(literal.val, literal.aval.dtype)  # type: ignore[return-value]
+
+
 def variables(atoms: Sequence[Any]) -> list[Any]:
     """An equation's operands or a jaxpr's outputs, without the literals."""
     return [atom for atom in atoms if not isinstance(atom, jex.Literal)]

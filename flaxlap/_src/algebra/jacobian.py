@@ -113,8 +113,8 @@ class Jacobian:
 
     def reshape(self, shape: Shape) -> "Jacobian":
         def reshaped(array: Slotted) -> Slotted:
-            before, after = support.plan_reshape(array.shape[1:], self.shape, shape)
-            return reshape(expand(array, before), (len(array), *after))
+            plan: tuple[Shape, Shape] = support.plan_reshape(array.shape[1:], self.shape, shape)
+            return reshape(expand(array, plan[0]), (len(array), *plan[1]))
 
         return Jacobian.of(
             shape, (Term(reshaped(t.data), support.shrink(reshaped(t.index))) for t in self.terms)

@@ -81,7 +81,7 @@ def _symmetric_powers(
     present: Sequence[int], span: Span
 ) -> Iterator[dict[tuple[int, tuple[int, ...]], float]]:
     """For k = 1, 2, ...: the factor of each product of k rows of n, in each row of n^k / k!."""
-    by_left = collections.defaultdict(list)
+    by_left: dict[int, list[tuple[int, int, float]]] = collections.defaultdict(list)
     for i, j, k, c in zip(*(column.tolist() for column in span.table)):
         by_left[j] += [(i, k, c)] * (k in present)
     power: dict[tuple[int, tuple[int, ...]], float] = {(i, (i,)): 1.0 for i in present}

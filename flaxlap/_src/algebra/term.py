@@ -55,7 +55,7 @@ class Term:
 
 def expand(array: Slotted, shape: Shape, axes: Iterable[int] | None = None) -> Slotted:
     """Broadcasts data or an index along `axes` of the value."""
-    full = range(len(shape)) if axes is None else tuple(axes)
+    full: Sequence[int] = range(len(shape)) if axes is None else tuple(axes)
     target = (len(array), *(shape[a] if a in full else n for a, n in enumerate(array.shape[1:])))
     if target == array.shape:
         return array

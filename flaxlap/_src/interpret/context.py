@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -17,7 +17,8 @@ from flaxlap._src.passes.graph import Node, Params, Source, Value
 from flaxlap._src.passes.staging import Session
 
 
-class Declined(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Declined:
     """A group's answer if it is to run node by node."""
 
     reason: str

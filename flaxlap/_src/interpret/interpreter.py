@@ -12,7 +12,7 @@ from flaxlap._src.algebra.jet import Operand, is_jet, value_of
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.interpret import restart
 from flaxlap._src.interpret.context import Call, Context, Declined, Step
-from flaxlap._src.passes.graph import Graph, Node, Value
+from flaxlap._src.passes.graph import Form, Graph, Node, Value
 from flaxlap._src.passes.normalise import normalise
 from flaxlap._src.passes.plan import plan
 from flaxlap._src.passes.plan.restarts import Finish, Restart
@@ -52,10 +52,10 @@ def _by_rule(call: Call) -> Sequence[Operand]:
         else:
             out = context.rule(node)(call)
     if isinstance(out, Declined):
-        assert node.body
+        assert node.body and isinstance(node.op, Form)
         step.declined = out.reason
         return _evaluate(node.body if node.op.is_planned else plan(node.body, 0), call.args, context)
-    results = list(out) if isinstance(out, Sequence) else [out]
+    results: list[Operand] = list(out) if isinstance(out, Sequence) else [out]
     step.results = _indices(results)
     return [x.value if is_jet(x) and not x.jacobian.terms and x.laplacian is None else x for x in results]
 

@@ -46,7 +46,7 @@ def gather_values(call: Call, x: jax.Array, positions: np.ndarray | None = None,
     whole = [tie[0] for tie in whole_axes(call.node.source.equation)]
     sizes = tuple(x.shape[axis] if axis in whole else n for axis, n in enumerate(call.params["slice_sizes"]))
     args = [x, call.values[1] if positions is None else positions]
-    return versions.bind(call.node.op, args, {**call.params, "slice_sizes": sizes, "fill_value": fill})
+    return versions.bind(jax.lax.gather_p, args, {**call.params, "slice_sizes": sizes, "fill_value": fill})
 
 
 def gather_derivatives(call: Call, jacobian: Jacobian, laplacian: MaybeArray) -> Derivatives:

@@ -57,7 +57,7 @@ def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
 def _rotation(jacobian: jax.Array) -> jax.Array:
     """Orthogonal columns, the first of which hold the largest directions: one step of subspace iteration."""
     size = jacobian.shape[1]
-    start = np.random.default_rng(0).normal(size=(size, size)).astype(jacobian.dtype)
+    start = jnp.asarray(np.random.default_rng(0).normal(size=(size, size)), jacobian.dtype)
     rotation = jnp.linalg.qr(_dot(_dot(jacobian.T, jacobian), start))[0]
     return jnp.where(jnp.isfinite(rotation).all(), rotation, jnp.eye(size, dtype=rotation.dtype))
 

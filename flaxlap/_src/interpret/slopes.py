@@ -4,7 +4,6 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra.jacobian import Jacobian
@@ -63,10 +62,10 @@ class Slopes:
     def of(self, x: JetArray, context: Context) -> JetArray:
         if fused := self._by_kernel(x, context):
             return fused
-        keep = np.True_ if self.keep is None else self.keep
+        keep = self.keep
 
         def kept(jacobian: Jacobian, laplacian: MaybeArray) -> tuple[Jacobian, MaybeArray]:
-            if self.keep is None:
+            if keep is None:
                 return jacobian, laplacian
             return jacobian.where(keep), linear(lambda lap: masked(lap, keep), laplacian)
 

@@ -49,7 +49,7 @@ class _Evaluator:
             if not isinstance(atom, Literal):
                 return env[atom]
             key = atom.aval, np.asarray(atom.val).tobytes()
-            return self._seen.setdefault(key, [_Curve(jnp.asarray(atom.val, atom.aval.dtype))])[0]
+            return self._seen.setdefault(key, [_Curve(versions.literal_array(atom))])[0]
 
         for eqn in closed.jaxpr.eqns:
             operands, name = [*map(read, eqn.invars)], eqn.primitive.name

@@ -43,10 +43,6 @@ class _Builder:
         self.constants[value] = array
         return value
 
-    def _literal(self, literal: Literal) -> Value:
-        array = literal.val if hasattr(literal.val, "shape") else np.asarray(literal.val, literal.aval.dtype)
-        return self.constant(array, literal.aval)
-
     def inline(
         self, jaxpr: versions.Jaxpr, args: Sequence[Value], caller: Source | None, names: NameStack
     ) -> list[Value]:
@@ -56,7 +52,10 @@ class _Builder:
         env.update(zip(body.invars, args, strict=True))
 
         def read(atoms: Sequence[versions.Atom]) -> list[Value]:
-            return [self._literal(atom) if isinstance(atom, Literal) else env[atom] for atom in atoms]
+            return [
+                self.constant(versions.literal_array(x), x.aval) if isinstance(x, Literal) else env[x]
+                for x in atoms
+            ]
 
         for eqn in body.eqns:
             source = Source(eqn, caller, names + eqn.source_info.name_stack, layer, rule)

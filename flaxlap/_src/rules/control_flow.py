@@ -163,9 +163,8 @@ def cond(call: Call) -> Result:
         *(_traced(functools.partial(run, jaxpr, context=context)) for jaxpr in call.params["branches"])
     )
     packings = [functools.reduce(Packing.__or__, own) for own in zip(*found)]
-    branches: list[Callable[[], list[Packed]]] = [
-        lambda replay=replay: pack(packings, replay()) for replay in replays
-    ]  # type: ignore[misc]
+    repacked = lambda replay: pack(packings, replay())
+    branches: list[Callable[[], list[Packed]]] = [functools.partial(repacked, replay) for replay in replays]
     if axes:  # jit keeps NumPy constants from becoming operands, for the same reason
         branches = [*map(jax.jit, branches)]
     if platforms := call.params.get("branches_platforms"):

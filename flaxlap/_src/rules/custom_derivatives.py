@@ -50,7 +50,9 @@ def _by_every_cotangent(fn: Callable[[Arrays], Arrays], values: Arrays, tangents
 
     def along(i: int, unit: jax.Array) -> jax.Array:
         (pulled,) = pull([unit if j == i else jnp.zeros_like(y) for j, y in enumerate(results)])
-        return sum(jnp.sum(g * t).real.astype(unit.real.dtype) for g, t in zip(pulled, tangents))
+        return jnp.stack(
+            [jnp.sum(g * t).real.astype(unit.real.dtype) for g, t in zip(pulled, tangents)]
+        ).sum()
 
     def tangent(i: int, y: jax.Array) -> jax.Array:
         units = jnp.eye(y.size, dtype=y.dtype).reshape(y.size, *y.shape)

@@ -1,5 +1,7 @@
 """The rules that differ where jets carry the rows of a `Span`. Linear rules take any rows, and are shared."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
@@ -24,7 +26,7 @@ def _span(call: Call) -> Span:
     return call.context.metric
 
 
-def _function_of(x: JetArray, slopes: Slopes, derivatives: list[MaybeArray], call: Call) -> JetArray:
+def _function_of(x: JetArray, slopes: Slopes, derivatives: Sequence[MaybeArray], call: Call) -> JetArray:
     kept = lambda jacobian: jacobian if slopes.keep is None else jacobian.where(slopes.keep)
     terms = taylor.composed(kept(x.jacobian.broadcast_to(slopes.value.shape)), derivatives, _span(call))
     return JetArray.of(slopes.value, kept(Jacobian.of(slopes.value.shape, terms)), None)
@@ -58,9 +60,8 @@ def product(call: Call) -> Result | Declined:
         return nested_jvp(call)
     if call.node.name == "mul":
         jacobian = a.jacobian.scale(b.value) + b.jacobian.scale(a.value)
-        crossed = taylor.product(
-            *(taylor.rows_of(x.jacobian.broadcast_to(value.shape)) for x in (a, b)), _span(call)
-        )
+        left, right = (taylor.rows_of(x.jacobian.broadcast_to(value.shape)) for x in (a, b))
+        crossed = taylor.product(left, right, _span(call))
     else:
         sides: list[list[Operand]] = [[a, b.value], [a.value, b]]
         parts = [shared(Call(call.node, args, call.wanted, call.context)) for args in sides]

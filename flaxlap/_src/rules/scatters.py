@@ -39,7 +39,7 @@ def _targets(call: Call, known: list[np.ndarray], shape: Shape, update_shape: Sh
     def place(updates: jax.Array) -> jax.Array:
         base = jnp.zeros(shape, updates.dtype)
         if call.node.name == "dynamic_update_slice":
-            return call.bind(base, updates, *known)
+            return call.bind(base, updates, *map(jnp.asarray, known))
         return jax.lax.scatter_add(
             base, known[0], updates, call.params["dimension_numbers"], mode=call.params["mode"]
         )
@@ -106,7 +106,7 @@ def scatter(call: Call) -> Result:
             index = term.index.reshape(-1, *[1] * value.ndim)
         else:
             ties = whole_axes(call.node.source.equation) if update_at == 2 else []
-            ties = [tie for tie in ties if term.index.shape[tie[2] + 1] == 1]
+            ties = [tie for tie in ties if tie[2] not in support.varying_axes(term.index)]
             shape = tuple(1 if any(t[0] == a for t in ties) else n for a, n in enumerate(value.shape))
             update_shape = tuple(1 if any(t[2] == a for t in ties) else n for a, n in enumerate(update.shape))
             targets = _targets(call, known, shape, update_shape)

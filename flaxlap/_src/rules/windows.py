@@ -33,7 +33,9 @@ def _taps(
     out: Sequence[int],
 ) -> jax.Array:
     """Every element of each window, on a new last axis."""
-    padded = lax.pad(x, jnp.asarray(fill, x.dtype), [(*pair, gap - 1) for pair, gap in zip(padding, spacing)])
+    padded = lax.pad(
+        x, jnp.asarray(fill, x.dtype), [(low, high, gap - 1) for (low, high), gap in zip(padding, spacing)]
+    )
     copies = []
     for tap in itertools.product(*map(range, window)):
         starts = [i * step for i, step in zip(tap, dilation)]

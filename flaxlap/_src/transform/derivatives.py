@@ -55,8 +55,8 @@ class _Weighted:
         if any(form != forms[0] for form in forms) or (not forms and len(polynomials) < MAX_ROWS):
             return None
         inputs = sorted({i for polynomial in polynomials for monomial in polynomial for i in monomial})
-        rows = [{(i,): Fraction(1)} for i in inputs]
-        return _Weighted({(i,): n for n, i in enumerate(inputs)}, [*rows], forms[0] if forms else {})
+        rows: list[Polynomial] = [{(i,): Fraction(1)} for i in inputs]
+        return _Weighted({(i,): n for n, i in enumerate(inputs)}, rows, forms[0] if forms else {})
 
     def metric(self, dtype: jnp.dtype) -> Metric:
         size, entries = len(self.rows), np.array([*map(float, self.form.values())])
@@ -162,7 +162,7 @@ class Request:
         if isinstance(basis, Span):
             context = Context(basis, kernels, journal, _rules_up_to(basis.order))
         else:
-            dtype = jnp.float64 if any(x.dtype == jnp.float64 for x in inputs) else jnp.float32
+            dtype = np.dtype(np.float64 if any(x.dtype == np.float64 for x in inputs) else np.float32)
             context = Context(basis.metric(dtype), kernels, journal)
 
         def of_program(program: Program) -> Any:

@@ -74,7 +74,7 @@ def attention(call: Call) -> JetArray | Declined:
     form, scope, context = call.node.op, call.scope, call.context
     assert isinstance(form, Attention) and form.scores.product
     scores, mix = form.scores, form.mix
-    if not is_full(mix.precision) or not is_full(scores.product.params["precision"]):
+    if not is_full(mix.precision) or not is_full(form.scores.product.params["precision"]):
         return Declined("a product has a precision of its own")
     parts = [part for part in (form.query, form.key, form.value, form.probabilities, scores.bias) if part]
     query, key, value, weights = (part.labels for part in parts[:4])
@@ -100,7 +100,7 @@ def attention(call: Call) -> JetArray | Declined:
         "value": arranged(form.value, keys, heads, columns),
     }
     bias = scores.bias and arranged(scores.bias, heads, rows, keys, scale=scores.bias_scale)
-    if (index := _slots(*jets.values(), bias)) is None:
+    if (index := _slots(jets["query"], jets["key"], jets["value"], bias)) is None:
         return Declined("each query depends on few inputs, which costs less")
     metric = operands.diagonal_weights(context.metric, index, mix.dtype)
     if metric is None or (metric and not support.is_uniform(index)):

@@ -33,10 +33,12 @@ def _selected(value: jax.Array, which: jax.Array, cases: _Inputs) -> Slopes:
 
     keep, true = None, jnp.ones(value.shape, bool)
     if any(x is None or x.keep is not None for x in cases):
-        keep = select([x and (true if x.keep is None else x.keep) for x in cases], true)
-    return Slopes(
-        value, select([x and x.slope for x in cases]), select([x and x.second for x in cases]), keep
+        keep = select([None if x is None else true if x.keep is None else x.keep for x in cases], true)
+    first, second = (
+        select([x.slope if x else None for x in cases]),
+        select([x.second if x else None for x in cases]),
     )
+    return Slopes(value, first, second, keep)
 
 
 def _arithmetic(name: str, value: jax.Array, values: Sequence[jax.Array], inputs: _Inputs) -> Slopes | None:
@@ -88,8 +90,10 @@ def _step(node: Node, values: Sequence[jax.Array], inputs: _Inputs, masks: bool)
     if node.name in families.KINKED:
         return Slopes(value, tangent(at, firsts), tangent(at, seconds) if curved else None, keep)
     if curved:
-        return Slopes(value, *jax.jvp(tangent, (at, firsts), (firsts, seconds)), keep)
-    return Slopes(value, *jax.jvp(lambda y: tangent(y, firsts), (at,), (firsts,)), keep)
+        first, second = jax.jvp(tangent, (at, firsts), (firsts, seconds))
+    else:
+        first, second = jax.jvp(lambda y: tangent(y, firsts), (at,), (firsts,))
+    return Slopes(value, first, second, keep)
 
 
 def slopes_of(node: Node, scope: Scope) -> Slopes:

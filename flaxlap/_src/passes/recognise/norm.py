@@ -110,7 +110,9 @@ def _expand(
         return others[0]
     if node.name == "div" and ([*b] != [()] or not b[()]):
         raise _NoMatch
-    return _times(a, {"mul": b, "neg": {(): -1.0}, "div": {(): 1 / (b.get(()) or 1)}}.get(node.name, a))
+    if node.name in ("neg", "div"):
+        return _times(a, {(): 1 / b[()] if node.name == "div" else -1})
+    return _times(a, b)
 
 
 def _equal(a: _Polynomial, b: _Polynomial, x: Value) -> bool:
