@@ -99,7 +99,7 @@ def attention(call: Call) -> JetArray | Declined:
         "key": arranged(form.key, keys, heads, depth),
         "value": arranged(form.value, keys, heads, columns),
     }
-    bias = scores.bias and arranged(scores.bias, heads, rows, keys, scale=scores.bias_scale)
+    bias = arranged(scores.bias, heads, rows, keys, scale=scores.bias_scale) if scores.bias else None
     if (index := _slots(jets["query"], jets["key"], jets["value"], bias)) is None:
         return Declined("each query depends on few inputs, which costs less")
     metric = operands.diagonal_weights(context.metric, index, mix.dtype)
@@ -108,7 +108,7 @@ def attention(call: Call) -> JetArray | Declined:
 
     arrays = {name: value_of(x) for name, x in jets.items()}
     arrays["probabilities"] = value_of(arranged(form.probabilities, heads, rows, keys))
-    for name, x in (jets | ({"bias": bias} if bias else {})).items():
+    for name, x in (jets | ({} if bias is None else {"bias": bias})).items():
         arrays[f"{name}_jacobian"] = derivatives_of(x)[0].onto(index, mix.dtype)
         arrays[f"{name}_laplacian"] = full_laplacian(x)
     if masks := [
