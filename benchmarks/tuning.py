@@ -3,7 +3,6 @@
 python -m benchmarks.tuning [--constants=MAX_TERMS,MAX_ADDS]
 """
 
-import contextlib
 from unittest import mock
 
 import jax
@@ -12,7 +11,7 @@ from absl import app, flags, logging
 from flax import nnx
 
 import flaxlap
-from benchmarks import measure, spellings, workloads
+from benchmarks import measure, workloads
 from benchmarks.workloads import Workload, normal
 from flaxlap._src import tuning
 
@@ -60,7 +59,9 @@ def main(_: list[str]) -> None:
                     compiled[text] = measure.build(method, workload)
                 programs[str(factor)] = compiled[text]
         seconds = measure.best_seconds(programs, rounds=15)
-        ratio = lambda key, own=programs, times=seconds: "same program" if own[key] is own["1"] else f"{times[key] / times['1']:.2f}"
+        ratio = lambda key, own=programs, times=seconds: (
+            "same program" if own[key] is own["1"] else f"{times[key] / times['1']:.2f}"
+        )
         rows.append({"constant": name, "time at a quarter": ratio("0.25"), "at four times": ratio("4")})
         logging.info("%s", rows[-1])
     print(measure.table(rows))

@@ -133,7 +133,12 @@ class _Builder:
         elif node.name in ("custom_jvp_call", "custom_vjp_call") and varies:
             # A rule that indexes its argument by a traced position would fail on a NumPy literal.
             node = dataclasses.replace(node, function=lambda *xs: function(*map(jnp.asarray, xs)))
-        known = all(x.constant for x in operands) and not eqn.effects and "axis_name" not in eqn.params
+        known = (
+            all(x.constant for x in operands)
+            and not eqn.effects
+            and node.name not in families.OF_THE_RUN
+            and "axis_name" not in eqn.params
+        )
         contents = functools.cache(functools.partial(_contents, node))
 
         def result(i: int, aval: versions.Type) -> Value:
