@@ -22,3 +22,22 @@ MAX_GROWTH_STEPS = 3  # after which a loop's carry is made dense; each step trac
 NARROWING = 1.6
 NARROWING_OF_FULL_METRIC = 1.2  # a full W has the cost of carrying a metric already
 PRODUCTS_AFTER_RESTART = 2
+
+# A CPU's chunk, by the bytes of its largest step. That should stay in cache, yet be large enough for XLA to
+# share among threads. Weights are read again for each chunk, so it should be several times their size.
+CHUNK_STEP = 2 << 20
+CHUNK_STEP_PER_WEIGHT = 4
+MAX_CHUNK_STEP = 6 << 20
+# The same for a mean, by the bytes of all steps, since the backward pass reads them. Each chunk also adds to
+# every weight's gradient. Of three chunk sizes each, on 2 cores, the training steps of three PINNs were
+# fastest at the smallest, which made 3 to 7 MiB. One with weights of 256 KiB was level from 12 to 50 MiB.
+TRAINING_CHUNK = 6 << 20
+TRAINING_CHUNK_PER_WEIGHT = 64
+MAX_TRAINING_CHUNK = 64 << 20
+
+# Margins for chunks, which are chosen and not measured.
+IDLE_SHARE = 0.04  # of a batch; padding up to this is taken to cost less than smaller chunks would
+GPU_MEMORY_SHARE = 1 / 4  # that a default chunk may take
+UNKNOWN_MEMORY = 8 << 30  # bytes, of a device that does not say
+MEMORY_HEADROOM = 0.9  # of `memory_limit`; the rest is for the caller's own use of the results
+SCHEDULE_MARGIN = 2  # on an estimate of memory, since the compiler may order the steps worse than we do

@@ -6,26 +6,10 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import errors
+from flaxlap._src import errors, tuning
 from flaxlap._src.chunking.late_derivative import is_inexact, restricted
 from flaxlap._src.chunking.sample_program import SampleProgram
 from flaxlap._src.eager import Flat, shared_jit
-
-# A step's result should stay in cache, yet be large enough for XLA to share among threads. Weights are read
-# again for each chunk, so it should also be several times their size.
-_CPU_STEP, _CPU_STEP_PER_WEIGHT, _CPU_LARGEST_STEP = 2 << 20, 4, 6 << 20
-# A backward pass reads all that its forward pass made, which should stay in cache; but each chunk also adds
-# to every weight's gradient. Of three chunk sizes each, on 2 cores, the training steps of three PINNs were
-# fastest at the smallest, which made 3 to 7 MiB. One with weights of 256 KiB was level from 12 to 50 MiB.
-_CPU_TRAINING, _CPU_TRAINING_PER_WEIGHT, _CPU_LARGEST_TRAINING = 6 << 20, 64, 64 << 20
-# Padding up to this share of a batch costs less than smaller chunks would.
-_IDLE_SHARE = 0.04
-_GPU_MEMORY_SHARE = 1 / 4
-_UNKNOWN_MEMORY = 8 << 30
-# Leaves room for the caller's own use of the results.
-_HEADROOM = 0.9
-# The compiler may order the steps worse than the program does.
-_SCHEDULE_MARGIN = 2
 
 
 def default(program: SampleProgram, for_gradient: bool) -> int:
@@ -33,14 +17,14 @@ def default(program: SampleProgram, for_gradient: bool) -> int:
     device = jax.config.jax_default_device or jax.local_devices()[0]
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     if device.platform == "cpu" and for_gradient:
-        made = min(_CPU_TRAINING_PER_WEIGHT * sizes.largest_shared, _CPU_LARGEST_TRAINING)
-        return max(1, max(made, _CPU_TRAINING) // sizes.total)
+        made = min(tuning.TRAINING_CHUNK_PER_WEIGHT * sizes.largest_shared, tuning.MAX_TRAINING_CHUNK)
+        return max(1, max(made, tuning.TRAINING_CHUNK) // sizes.total)
     if device.platform == "cpu":
-        step = min(_CPU_STEP_PER_WEIGHT * sizes.largest_shared, _CPU_LARGEST_STEP)
-        return max(1, max(step, _CPU_STEP) // sizes.largest_step)
-    memory = (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
+        step = min(tuning.CHUNK_STEP_PER_WEIGHT * sizes.largest_shared, tuning.MAX_CHUNK_STEP)
+        return max(1, max(step, tuning.CHUNK_STEP) // sizes.largest_step)
+    memory = (device.memory_stats() or {}).get("bytes_limit", tuning.UNKNOWN_MEMORY)
     # Rounded down to a power of two, since like devices may reserve slightly different amounts.
-    budget = int(_GPU_MEMORY_SHARE * (1 << (memory.bit_length() - 1)))
+    budget = int(tuning.GPU_MEMORY_SHARE * (1 << (memory.bit_length() - 1)))
     return max(1, budget // (sizes.total if for_gradient else sizes.peak))
 
 
@@ -48,7 +32,7 @@ def evened(most: int, samples: int) -> int:
     """A chunk of up to `most`. It is up to half smaller where that spares padding the last chunk."""
     largest = -(-samples // -(-samples // most))
     chunks = range(largest, largest // 2, -1)
-    return min(chunks, key=lambda chunk: max(-samples % chunk, _IDLE_SHARE * samples))
+    return min(chunks, key=lambda chunk: max(-samples % chunk, tuning.IDLE_SHARE * samples))
 
 
 def _with_gradient(fn: Flat, moving: Sequence[bool], reverse: bool) -> Callable[..., object]:
@@ -95,8 +79,8 @@ def fit(
     chunk = max(1, min(most, limit // estimate))
     while True:
         needed = _measure(functools.partial(run, chunk), args, moving)
-        needed = _SCHEDULE_MARGIN * estimate * chunk if needed is None else needed
-        if needed <= (limit if chunk == 1 else _HEADROOM * limit):
+        needed = tuning.SCHEDULE_MARGIN * estimate * chunk if needed is None else needed
+        if needed <= (limit if chunk == 1 else tuning.MEMORY_HEADROOM * limit):
             return chunk
         if chunk == 1:
             raise errors.ArgumentValueError(
@@ -104,4 +88,4 @@ def fit(
                 f"`memory_limit` is {limit:,} at {errors.source_line()}. Raise the limit, or use "
                 "`flaxlap.explain` to see which layer holds the widest Jacobian."
             )
-        chunk = max(1, min(3 * chunk // 4, int(_HEADROOM * chunk * limit / needed)))
+        chunk = max(1, min(3 * chunk // 4, int(tuning.MEMORY_HEADROOM * chunk * limit / needed)))
