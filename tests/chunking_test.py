@@ -168,6 +168,7 @@ def test_warm_eager_calls_compile_nothing(mapping, options, compilations):
 def test_warm_eager_calls_of_a_model_do_not_grow(mapping, compilations):
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(6, 8, rngs=rngs), jax.nn.relu, nnx.Linear(8, 8, rngs=rngs))
+    model = flaxlap.intercept(model)
     one = lambda x: jax.nn.softplus(model(x)) * flaxlap.forward_laplacian(model)(x).value
     mapped, x = MAPPINGS[mapping](one, chunk_size=2), POINTS[:4]
 

@@ -1,6 +1,7 @@
 """Each layer rule over its options, against the primitive rules and nested autodiff."""
 
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -232,3 +233,32 @@ def test_bias_of_another_rank():
     layer = nnx.Linear(2, 4, param_dtype=jnp.float64, rngs=nnx.Rngs(0))
     layer.bias = nnx.Param(jnp.asarray(normal(1, 1, 4)))
     assert_layer_matches(layer, lambda m, z: jnp.sin(m(z)))
+
+
+KERNELS = {
+    "layer_norm": (make(nnx.LayerNorm, 16), "norm"),
+    "rms_norm": (make(nnx.RMSNorm, 16), "norm"),
+    "group_norm": (make(nnx.GroupNorm, 16, 2), "norm"),
+    "attention": (make(nnx.MultiHeadAttention, 2, 16, decode=False), "attention"),
+    "attention_with_dropout_off": (
+        make(nnx.MultiHeadAttention, 2, 16, decode=False, dropout_rate=0.1, deterministic=True),
+        "attention",
+    ),
+    "attention_masked": (
+        lambda rngs: lambda h: flaxlap.nn.attention(*[h.reshape(3, 2, 8)] * 3, h[:, :3], MASK),
+        "attention",
+    ),
+}
+
+
+@pytest.mark.needs_kernels
+@pytest.mark.parametrize("name", KERNELS)
+def test_layer_reaches_its_kernel(name, request):
+    if name == "rms_norm":
+        request.applymarker(
+            pytest.mark.xfail(strict=True, reason="the passes do not see through Flax's x - 0")
+        )
+    factory, kernel = KERNELS[name]
+    jet_of = flaxlap.forward_laplacian(lambda layer, z: layer(mixed(z, 16)), 1)
+    text = jax.jit(lambda z: jet_of(factory(rngs=nnx.Rngs(0)), z)).lower(Z).as_text()
+    assert re.search(rf"@flaxlap\w*{kernel}", text)

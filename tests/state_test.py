@@ -185,7 +185,7 @@ def test_dicts_keep_their_order_and_results_their_types():
 
 
 def test_function_with_a_rule_updates_a_module():
-    step = with_own_code_as_rule(lambda x, model: model(x))
+    step = with_own_code_as_rule(lambda x, model: Stepping.__call__(model, x))
     fn = lambda x, model: step(step(x, model), model)
     model = Stepping(nnx.Variable(jnp.ones(())))
     expected = nested_autodiff(lambda x: jnp.sin(2 * jnp.sin(x)), 0.3)

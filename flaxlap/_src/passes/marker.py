@@ -45,11 +45,13 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, jaxpr: Any, m
     ):
         return marker_p.bind(*args, jaxpr=jaxpr, mark=mark), [None] * len(jaxpr.out_avals)
     batched, out_dims = versions.batch_jaxpr(jaxpr, axis, dims)
+    # The rule must not hold `jaxpr`: JAX's caches would then keep each other's keys alive.
+    expected = jaxpr.out_avals
 
     def rule(varying: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
         def one(*samples: Any) -> list[Any]:
             results = mark.rule(varying, samples)
-            staging.check_results(results, jaxpr.out_avals, mark.name, f"at {errors.source_line()}")
+            staging.check_results(results, expected, mark.name, f"at {errors.source_line()}")
             return results
 
         results = jax.vmap(one, [*dims[mark.closure :]], axis_name=axis.name, axis_size=axis.size)(*xs)
@@ -112,9 +114,3 @@ def split_arrays(tree: Any) -> tuple[list[Any], Callable[..., Any]]:
         return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(fixed)])
 
     return [leaves[i] for i in places], rebuild
-
-
-def fingerprint(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    """Differs after a call has written into a dict or list in `tree`."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf)
-    return structure, [*map(id, leaves)]
