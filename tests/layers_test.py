@@ -191,6 +191,7 @@ def generated_attention(rng):
         decode=False,
         rngs=nnx.Rngs(0),
     )
+    layer.set_attributes(epsilon=0.1, raise_if_not_found=False)  # a norm of 2 features needs it in float32
     last = [pick(rng, 1, n) for n in (2, queries, 3)]
     shape = pick(rng, last[2:], last[1:], last, [1, *last], [*batch, *last], [*batch[::-1], *last])
     mask = pick(rng, None, *[(rng.random(shape) > 0.4).astype(pick(rng, bool, float))] * 3)
