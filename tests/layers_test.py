@@ -254,11 +254,7 @@ KERNELS = {
 
 @pytest.mark.needs_kernels
 @pytest.mark.parametrize("name", KERNELS)
-def test_layer_reaches_its_kernel(name, request):
-    if name == "rms_norm":
-        request.applymarker(
-            pytest.mark.xfail(strict=True, reason="the passes do not see through Flax's x - 0")
-        )
+def test_layer_reaches_its_kernel(name):
     factory, kernel = KERNELS[name]
     jet_of = flaxlap.forward_laplacian(lambda layer, z: layer(mixed(z, 16)), 1)
     text = jax.jit(lambda z: jet_of(factory(rngs=nnx.Rngs(0)), z)).lower(Z).as_text()
