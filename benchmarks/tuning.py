@@ -37,7 +37,7 @@ def _pinn(inputs: int, depth: int) -> Workload:
 # A workload on which each constant decides something.
 WORKLOADS = {
     **dict.fromkeys(["MAX_TERMS", "MAX_SELECTS", "MAX_SLICES", "MAX_ADDS", "LARGE_SUM"], _ferminet),
-    **dict.fromkeys(["MAX_UNROLLED", "PADDING_ALLOWED", "COST_OF_A_PASS", "CPU_STEP"], _ferminet),
+    **dict.fromkeys(["MAX_UNROLLED", "PADDING_ALLOWED", "COST_OF_A_PASS", "CHUNK_STEP"], _ferminet),
     **dict.fromkeys(["MAX_UNROLLED_BATCHED", "MAX_GROUP_MATRIX"], _tree),
     "MIN_FEATURES": _ferminet,
     "MAX_TAPS": _convolutions,
@@ -52,7 +52,7 @@ def main(_: list[str]) -> None:
     for name in _NAMES.value:
         workload, programs = WORKLOADS[name](), {}
         for factor in (1, 1 / 4, 4):
-            with mock.patch.object(tuning, name, factor * getattr(tuning, name)):
+            with mock.patch.object(tuning, name, type(value := getattr(tuning, name))(factor * value)):
                 method = measure.ours(flaxlap.chunked_vmap)
                 text = jax.jit(method).lower(*workload).as_text()
                 if text not in compiled:  # most changes leave most programs as they are

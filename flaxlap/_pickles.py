@@ -2,9 +2,11 @@
 
 import sys
 
+from flaxlap._src.algebra.operator import Operator
 from flaxlap._src.custom.custom_rules import custom_laplacian
 from flaxlap._src.nnx.interceptor import _marked_call
 from flaxlap._src.nnx.subclassing import _blank, _Label, _subclass
+from flaxlap._src.transform.explain import Explanation, Row
 from flaxlap._src.transform.laplacian import Jet
 from flaxlap._src.transform.weights import LowRank
 
@@ -13,8 +15,16 @@ __test__ = {public.__name__: public for public in (Jet, LowRank, custom_laplacia
 
 for _public in __test__.values():
     _public.__module__ = "flaxlap"
-for _private in (_blank, _Label, _marked_call, _subclass):
+for _private in (_blank, _Label, _marked_call, _subclass, Explanation, Row, Operator):
     _private.__module__ = __name__
 # The modules that held them in version 0.1.0.
-for _old in ("_custom_rules", "_transform", "_weights", "layers", "layers.interceptor", "layers.subclassing"):
+for _old in (
+    "_custom_rules",
+    "_explain",
+    "_transform",
+    "_weights",
+    "layers",
+    "layers.interceptor",
+    "layers.subclassing",
+):
     sys.modules[f"flaxlap.{_old}"] = sys.modules[__name__]

@@ -157,3 +157,10 @@ def test_rule_gets_defaults_and_may_call_its_function():
     fn = flaxlap.custom_laplacian(lambda x, scale=2.0: jnp.sin(scale * x))
     fn.defrule(lambda y, factor: jets.apply(fn, y, factor))
     assert_matches_oracle(lambda x: fn(x) * fn(x=x, scale=3.0), X)
+
+
+def test_apply_keeps_the_order_of_a_dict():
+    plain = lambda parts: jnp.concatenate([*parts.values()])
+    fn = flaxlap.custom_laplacian(lambda x: plain({"b": jnp.sin(x), "a": x * x}))
+    fn.defrule(lambda x: jets.apply(plain, jets.apply(lambda y: {"b": jnp.sin(y), "a": y * y}, x)))
+    assert_matches_oracle(fn, X)

@@ -75,7 +75,7 @@ def take_apart(
                 f"`in_axes` asks for axis {axis!r} of an argument of shape {np.shape(x)} at "
                 f"{errors.source_line()}. Give None for an argument that the whole batch shares."
             )
-    sizes = [*dict.fromkeys(np.shape(x)[axis] for x, axis in mapped)]
+    sizes = sorted({np.shape(x)[axis] for x, axis in mapped}, key=str)  # a size may be symbolic
     if len(sizes) != 1:
         raise errors.ArgumentValueError(
             f"The mapped axes have sizes {sizes} at {errors.source_line()}, but must have one size. Map at "

@@ -31,7 +31,7 @@ class Chunks:
         return x.reshape(self._spread.runs, self._run, *x.shape[1:])
 
     def split(self, x: jax.Array) -> jax.Array:
-        """With a leading axis that counts the chunks. The last ends with the first samples of each run."""
+        """With a leading axis that counts chunks. The last ends with the first samples of each run."""
         runs, sample, x = self._spread.runs, x.shape[1:], self.by_run(x)
         if self._symbolic:
             x = x[:, jnp.arange(self._padded) % self._run]

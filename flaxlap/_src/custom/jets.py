@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src import errors
+from flaxlap._src.custom.copies import Copy
 from flaxlap._src.custom.linear_call import linear_call
 from flaxlap._src.passes import staging
 from flaxlap._src.passes.staging import RuleJet, is_from_outer_trace
@@ -19,14 +20,18 @@ def is_jet(x: Any) -> bool:
     return isinstance(x, RuleJet)
 
 
+def _holds_jet(tree: Any) -> bool:
+    return any(map(is_jet, jax.tree.leaves(tree)))
+
+
 def _lifted(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     def unwrap(tree: Any) -> Any:
-        return jax.tree.map(_unwrap, tree) if any(map(is_jet, jax.tree.leaves(tree))) else tree
+        return Copy(tree, _unwrap).tree if _holds_jet(tree) else tree
 
     out = fn(*map(unwrap, args), **{name: unwrap(x) for name, x in kwargs.items()})
-    if not any(map(is_jet, jax.tree.leaves((args, kwargs)))):
+    if not _holds_jet((args, kwargs)):
         return out
-    return jax.tree.map(lambda y: RuleJet(y) if isinstance(y, jax.Array) else y, out)
+    return Copy(out, lambda y: RuleJet(y) if isinstance(y, jax.Array) else y).tree
 
 
 def apply(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -157,9 +157,13 @@ def _rows_of_steps(journal: Sequence[Step]) -> Iterator[list[Step]]:
     return iter(rows.values())
 
 
+def _primitives(node: Node) -> list[str]:
+    return [name for step in node.body.active for name in _primitives(step)] if node.body else [node.op.name]
+
+
 def _row(steps: Sequence[Step], cost_of: dict[str, costs.Cost]) -> Row:
     source, ran = steps[0].node.source, [step for step in steps if not step.declined]
-    names = [*dict.fromkeys(step.node.op.name for step in ran)]
+    names = [*dict.fromkeys(name for step in ran for name in _primitives(step.node))]
     own, declined, lost = [cost_of[step.scope] for step in steps], [], []
     for step in steps:
         node = step.node
