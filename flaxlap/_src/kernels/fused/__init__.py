@@ -24,7 +24,7 @@ def fused(kernels: str, fn: Callable[..., Results], *samples: object) -> Results
 
     `fn` maps pytrees of arrays to a pytree of floats. The arguments should be what differs between the
     samples of a `vmap`, and the matrices should be among what `fn` closes over. Anything else is right too,
-    but may be left to XLA and to the ops that `fn` calls, as is a call with no `vmap` around it.
+    but may be left to XLA and to the ops that `fn` calls.
     """
     if kernels == "xla":
         return 'kernels="xla"'
@@ -38,8 +38,8 @@ def fused(kernels: str, fn: Callable[..., Results], *samples: object) -> Results
     if versions.holds(jaxpr, *jaxprs.RULES) and any(map(versions.varying_mesh_axes, operands)):
         return "a custom rule inside shard_map"
     flat, held = versions.hoist_constants(jaxprs.flattened(jaxpr, jaxprs.CALLS + jaxprs.KERNELS))
-    op = Fused(flat, unfused=lambda *args: jaxprs.evaluate(jaxpr, *args[len(held) :]))
-    shared = tuple(i < len(held) + len(constants) for i in range(len(op.operands)))
+    shared = tuple(i < len(held) + len(constants) for i in range(len(flat.in_avals)))
+    op = Fused(flat, shared, lambda *args: jaxprs.evaluate(jaxpr, *args[len(held) :]))
     if refusal := op.settled(shared)[1].compiled.refusal:
         return refusal
     results = Site(op, op.operands, kernels).bind(*held, *operands)

@@ -22,20 +22,21 @@ _MOST_REPEATED = 512
 class Fused(Op):
     """Until it is lowered or differentiated, the op does not know which operands the samples share.
 
-    It then rewrites itself: XLA does the work that is the same for all, and a settled op, which has `shared`,
-    does the rest. `unfused` is the same function, but may call other ops.
+    It then rewrites itself: XLA does the work that is the same for all, and a settled op does the rest. Before
+    that, `shared` is a guess, which stands if there is only one sample. `unfused` is the same function, but may
+    call other ops.
     """
 
     def __init__(
         self,
         jaxpr: Jaxpr,
-        shared: tuple[bool, ...] | None = None,
+        shared: tuple[bool, ...],
         unfused: Callable[..., Sequence[jax.Array]] | None = None,
     ) -> None:
         names, reference = positional(functools.partial(jaxprs.evaluate, jaxpr), len(jaxpr.in_avals))
         _, composition = positional(unfused or functools.partial(jaxprs.evaluate, jaxpr), len(names))
         super().__init__("fused", names, reference, {}, lambda _, **operands: composition(**operands))
-        self.jaxpr, self.shared = jaxpr, shared
+        self.jaxpr, self.shared, self._is_settled = jaxpr, shared, unfused is None
         self.settled = functools.cache(self._settled)
 
     def _settled(self, shared: tuple[bool, ...]) -> tuple[Jaxpr, "Fused", list[int]]:
@@ -47,25 +48,28 @@ class Fused(Op):
 
     @functools.cached_property
     def compiled(self) -> Compiled:
-        assert self.shared is not None
         operands = [Layout(aval.shape, not shared) for aval, shared in zip(self.jaxpr.in_avals, self.shared)]
         return Compiled(self.inlined(), operands, [Layout(aval.shape, True) for aval in self.jaxpr.out_avals])
 
     def _fits(self, site: Site, avals: Avals) -> bool:
         rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
-        return self.shared is not None and all(
+        return self._is_settled and all(
             is_shared(aval, rank) if shared else aval.shape[:rank] == batch
             for aval, shared in zip(avals, self.shared)
         )
 
+    def _shared_in(self, site: Site, avals: Avals) -> tuple[bool, ...]:
+        found = tuple(is_shared(aval, site.batch_rank) for aval in avals)
+        return self.shared if all(found) else found
+
     def refusal(self, site: Site, platform: str, avals: Avals) -> str | None:
-        shared = tuple(is_shared(aval, site.batch_rank) for aval in avals)
+        shared = self._shared_in(site, avals)
         if platform != "cpu":
             return f"no {platform} kernel"
         if self._fits(site, avals):
             return self.compiled.refusal
-        if all(shared) or any(aval.size == 0 for aval in avals):
-            return "no batch"
+        if any(aval.size == 0 for aval in avals):
+            return "an empty array"
         rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
         repeated = [
             aval for aval, is_common in zip(avals, shared) if not is_common and aval.shape[:rank] != batch
@@ -78,7 +82,7 @@ class Fused(Op):
         if self._fits(site, avals):
             return None
         rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
-        shared = tuple(is_shared(aval, rank) for aval in avals)
+        shared = self._shared_in(site, avals)
         common, rest, own = self.settled(shared)
 
         def run(*args: jax.Array) -> Sequence[jax.Array]:
@@ -107,7 +111,7 @@ class Fused(Op):
         def saving(saved: Sequence[int]) -> Site:
             return dataclasses.replace(site, op=_Saving(self, saved))
 
-        return gradients.jvp_with_saved_values(site, self.jaxpr, primals, tangents, saving)
+        return gradients.jvp_with_saved_values(site, self.jaxpr, self.shared, primals, tangents, saving)
 
 
 class _Saving(Fused):

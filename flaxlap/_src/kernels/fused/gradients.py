@@ -6,6 +6,7 @@ so they can be batched and differentiated again.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -41,7 +42,8 @@ class _Derivative:
     results: Sequence[Layout]
     moving: tuple[int, ...]
     saved: dict[int, jax.ShapeDtypeStruct]
-    _compiled: dict[tuple[int, ...], Compiled] = dataclasses.field(default_factory=dict)
+    # An eager call compiles again for each new op.
+    _backward: dict[tuple[int, ...], "_Backward"] = dataclasses.field(default_factory=dict)
 
     @property
     def known(self) -> int:
@@ -55,20 +57,25 @@ class _Derivative:
             return operand._replace(batched=not operand.is_common)
         return Layout((first.shape[first.part_axis], *operand.shape), True, 0)
 
-    def compiled(self, live: tuple[int, ...]) -> Compiled:
+    @functools.cached_property
+    def _tangent(self) -> "_Tangent":
+        return _Tangent(self)
+
+    def backward(self, live: tuple[int, ...]) -> "_Backward":
         """The backward pass, from the cotangents of these results."""
-        if live not in self._compiled:
+        if live not in self._backward:
             saved = [Layout(x.shape, True) for x in self.saved.values()]
-            self._compiled[live] = Compiled(
+            compiled = Compiled(
                 jaxprs.backward(self.jaxpr, self.moving, live, self.saved),
                 [*self.operands, *saved, *(self.results[i] for i in live)],
                 [self._gradient(self.operands[i]) for i in self.moving],
             )
-        return self._compiled[live]
+            self._backward[live] = _Backward(self, live, compiled)
+        return self._backward[live]
 
     def apply(self, forward: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
         """`forward` gives the op's results, and then the saved values."""
-        results, count, op = forward.bind(*primals), len(self.results), _Tangent(self)
+        results, count, op = forward.bind(*primals), len(self.results), self._tangent
         moving = [ad.instantiate_zeros(tangents[i]) for i in self.moving]
         return results[:count], Site(op, op.operands, forward.kernels).bind(
             *primals, *results[count:], *moving
@@ -102,7 +109,7 @@ class _Tangent(Op):
         live = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
         if site.batch_rank or not live:
             return super().transpose(site, cotangents, *args)
-        op = _Backward(derivative, tuple(live))
+        op = derivative.backward(tuple(live))
         pulled = Site(op, op.operands, site.kernels).bind(*args[: derivative.known], *live.values())
         wanted = map(ad.is_undefined_primal, args[derivative.known :])
         return [None] * derivative.known + [x if is_wanted else None for x, is_wanted in zip(pulled, wanted)]
@@ -111,7 +118,7 @@ class _Tangent(Op):
 class _Backward(Op):
     """Takes the whole batch as one sample, since it sums over it."""
 
-    def __init__(self, derivative: _Derivative, live: tuple[int, ...]) -> None:
+    def __init__(self, derivative: _Derivative, live: tuple[int, ...], compiled: Compiled) -> None:
         def pull(*args: jax.Array) -> Sequence[jax.Array]:
             cotangents = dict(zip(live, args[derivative.known :]))
             return pull_back(
@@ -121,7 +128,7 @@ class _Backward(Op):
         super().__init__(
             f"{derivative.site.op.name}_backward", *positional(pull, derivative.known + len(live)), {}
         )
-        self._derivative, self._live = derivative, live
+        self._derivative, self.compiled = derivative, compiled
 
     def results(self, avals: Avals) -> Avals:
         return [avals[i].update(weak_type=False) for i in self._derivative.moving]
@@ -129,15 +136,13 @@ class _Backward(Op):
     def refusal(self, site: Site, platform: str, avals: Avals) -> str | None:
         if platform != "cpu":
             return f"no {platform} kernel"
-        return (
-            "a vmap around a gradient" if site.batch_rank else self._derivative.compiled(self._live).refusal
-        )
+        return "a vmap around a gradient" if site.batch_rank else self.compiled.refusal
 
     def split_rank(self, site: Site) -> int:
         return self._derivative.site.batch_rank
 
     def native(self, site: Site) -> tuple[Callable[..., Sequence[jax.Array]], str]:
-        compiled, rank = self._derivative.compiled(self._live), self.split_rank(site)
+        compiled, rank = self.compiled, self.split_rank(site)
 
         def run(*args: jax.Array) -> list[jax.Array]:
             wanted = [args[i] for i in self._derivative.moving]
@@ -170,6 +175,7 @@ def _moving(tangents: Sequence[Tangent]) -> tuple[int, ...]:
 def jvp_with_saved_values(
     site: Site,
     jaxpr: Jaxpr,
+    shared: Sequence[bool],
     primals: Sequence[jax.Array],
     tangents: Sequence[Tangent],
     saving: Callable[[Sequence[int]], Site],
@@ -178,7 +184,7 @@ def jvp_with_saved_values(
     moving, rank = _moving(tangents), site.batch_rank
     samples = math.prod(batch_shape(primals, rank))
     saved = _worth_saving(jaxpr, moving, samples) if isinstance(samples, int) else {}
-    operands = [Layout(x.shape[rank:], not is_shared(x, rank)) for x in primals]
+    operands = [Layout(x.shape[rank:], not is_common) for x, is_common in zip(primals, shared)]
     derivative = _Derivative(
         site, jaxpr, operands, [Layout(x.shape, True) for x in jaxpr.out_avals], moving, saved
     )
@@ -190,15 +196,9 @@ def by_parts(
 ) -> Callable[[Site, Sequence[jax.Array], Sequence[Tangent]], Pair]:
     """The jvp rule of an op that treats each index along these axes, of size 1 if shared, on its own."""
 
-    def rule(site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
-        avals, rank = [*map(jax.typeof, primals)], site.batch_rank
-        whole = all(is_shared(x, rank) or x.shape[:rank] == batch_shape(avals, rank) for x in avals)
-        if (
-            not whole
-            or not is_worthwhile(site, avals)
-            or not all(isinstance(n, int) for x in avals for n in x.shape[rank:])
-        ):
-            return jvp_through(site.reference, primals, tangents)
+    @functools.lru_cache(maxsize=256)
+    def derivative(site: Site, avals: Avals, moving: tuple[int, ...]) -> _Derivative | None:
+        rank = site.batch_rank
 
         def layout(x: jax.core.ShapedArray, batched: bool, axis: int | None) -> Layout:
             return Layout(
@@ -211,9 +211,21 @@ def by_parts(
         results = [layout(x, True, axis) for x, axis in zip(site.results(avals), result_axes)]
         one = [jax.ShapeDtypeStruct(own.elements(0).shape, x.dtype) for own, x in zip(operands, avals)]
         jaxpr = jaxprs.traced(dataclasses.replace(site, batch_rank=0).reference, one)
-        derivative = _Derivative(site, jaxpr, operands, results, _moving(tangents), {})
-        if all(x.is_common for x in operands) or derivative.compiled(tuple(range(len(results)))).refusal:
-            return jvp_through(site.reference, primals, tangents)
-        return derivative.apply(site, primals, tangents)
+        found = _Derivative(site, jaxpr, operands, results, moving, {})
+        is_single = all(x.is_common for x in operands)
+        return None if is_single or found.backward(tuple(range(len(results)))).compiled.refusal else found
+
+    def rule(site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
+        avals, rank = tuple(map(jax.typeof, primals)), site.batch_rank
+        whole = all(is_shared(x, rank) or x.shape[:rank] == batch_shape(avals, rank) for x in avals)
+        known = all(isinstance(size, int) for x in avals for size in x.shape[rank:])
+        if (
+            whole
+            and known
+            and is_worthwhile(site, avals)
+            and (found := derivative(site, avals, _moving(tangents)))
+        ):
+            return found.apply(site, primals, tangents)
+        return jvp_through(site.reference, primals, tangents)
 
     return rule

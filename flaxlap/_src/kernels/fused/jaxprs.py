@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import Literal, Var
 
 from flaxlap._src import versions
@@ -66,7 +67,9 @@ class Replay:
             return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
         for eqn in jaxpr.jaxpr.eqns:
-            values.update(zip(eqn.outvars, self._apply(eqn, read(eqn.invars))))
+            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+                values.update(zip(eqn.outvars, self._apply(eqn, read(eqn.invars))))
         return read(jaxpr.jaxpr.outvars)
 
     def _apply(self, eqn: Equation, args: list[jax.Array]) -> Sequence[jax.Array]:
