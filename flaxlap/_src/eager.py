@@ -50,6 +50,8 @@ def _jaxpr_key(closed: versions.Jaxpr) -> Hashable:
             return versions.sub_jaxprs(eqn)
         if eqn.primitive.name == "flaxlap_tangents":
             return jax.make_jaxpr(eqn.params["of"])(*(x.aval for x in eqn.invars))
+        if eqn.primitive.name == "flaxlap_kernel" and (site := eqn.params["site"]).op.is_made_by_tracing:
+            return site.kernels, jax.make_jaxpr(site.reference)(*(x.aval for x in eqn.invars))
         return sorted(eqn.params.items())
 
     steps = [(e.primitive, e.ctx, atoms(e.invars), atoms(e.outvars), _key(parameters(e))) for e in jaxpr.eqns]

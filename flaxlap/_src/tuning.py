@@ -17,6 +17,9 @@ COST_OF_A_PASS = 64  # multiply-adds for each element that is written to memory 
 MAX_TAPS = 32  # of a window that is taken as shifted copies, each of which costs compile time
 MAX_UNROLLED_ROWS = 128  # products of rows that `derivatives` writes out one by one, in place of gathers
 MAX_GROWTH_STEPS = 3  # after which a loop's carry is made dense; each step traces the body again
+MAX_NETWORK_VECTORS = 2  # in each array of a network that runs as one kernel, whose program has code for each
+MAX_NETWORK_ROWS = 256  # its directions
+MAX_NETWORK_ROWS_OF_FULL_METRIC = 16  # the same where W is applied as elementwise code
 
 # A restart needs a vector this many times smaller than the number of directions, and products after it.
 NARROWING = 1.6

@@ -61,6 +61,13 @@ def small_products(p, x):
     return p[1] @ z, z @ z.T, jnp.einsum("gf,gfo->go", z, p[2])
 
 
+def picked(p, x):
+    z = jnp.tanh(x @ p[0])
+    return jax.ops.segment_sum(z[np.array([2, 0, 2, 1])] ** 2, np.array([1, 3, 1, 0]), 4), z[
+        0, np.array([5, 1])
+    ]
+
+
 def many_rows(p, x):
     first = jnp.cos(x @ p[0])
     return jnp.sum(((first[None] * p[0]) @ p[1]) ** 2, 0)
@@ -89,6 +96,7 @@ PROGRAMS = {
     normalised: ([(7, 21), (21,)], (3, 7)),
     moved: ([(4, 3, 11), (2,)], (2, 4)),
     small_products: ([(4, 18), (3, 3), (3, 18, 5)], (3, 4)),
+    picked: ([(4, 18)], (3, 4)),
     many_rows: ([(41, 17), (17, 64)], (41,)),
     surrogate: ([(17, 6)], (17,)),
 }

@@ -54,7 +54,7 @@ def _by_rule(call: Call) -> Sequence[Operand]:
     if isinstance(out, Declined):
         assert node.body and isinstance(node.op, Form)
         step.declined = out.reason
-        return _evaluate(node.body if node.op.is_planned else plan(node.body, 0), call.args, context)
+        return evaluate(node.body if node.op.is_planned else plan(node.body, 0), call.args, context)
     results: list[Operand] = list(out) if isinstance(out, Sequence) else [out]
     step.results = _indices(results)
     return [x.value if is_jet(x) and not x.jacobian.terms and x.laplacian is None else x for x in results]
@@ -71,7 +71,7 @@ def _run_node(node: Node, args: list[Operand], wanted: list[bool], context: Cont
         return call.primals()
 
 
-def _evaluate(graph: Graph, args: Sequence[Operand], context: Context) -> list[Operand]:
+def evaluate(graph: Graph, args: Sequence[Operand], context: Context) -> list[Operand]:
     env: dict[Value, Operand] = {**graph.constants, **dict(zip(graph.inputs, args, strict=True))}
     restarts: dict[Value | None, restart.Basis] = {}
     for node in graph.nodes:
@@ -104,7 +104,7 @@ def run(
     fixed = [None if is_jet(x) else value_of(x) for x in args]
     graph = normalise(jaxpr, fixed, wanted, context.session, context.source)
     planned = plan(recognise(graph), restart.limit(context.metric))
-    return only_wanted(wanted, _evaluate(planned, [*filter(is_jet, args)], context))
+    return only_wanted(wanted, evaluate(planned, [*filter(is_jet, args)], context))
 
 
 def apply(fn: Callable[..., Any], context: Context, *args: Any) -> Any:

@@ -57,9 +57,12 @@ def _add(costs: dict[str, Cost], jaxpr: versions.Jaxpr, scope: str, repeats: int
         if eqn.primitive is kernel_p:
             site = eqn.params["site"]
             obstacle = site.obstacle(_platform(), avals)
-            cost.kernels.add(f"XLA for {site.op.name} ({obstacle})" if obstacle else site.op.name)
-            reference = by_scope(jax.make_jaxpr(site.reference)(*avals))
-            cost.operations += repeats * sum(part.operations for part in reference.values())
+            kernel = f"XLA for {site.op.name} ({obstacle})" if obstacle else site.op.name
+            cost.kernels.add(kernel)
+            # A network's kernel holds the steps of its layers.
+            for step, part in by_scope(jax.make_jaxpr(site.reference)(*avals)).items():
+                costs[step or own].operations += repeats * part.operations
+                costs[step or own].kernels.add(kernel)
         for sub in inner:
             _add(costs, sub, own, repeats * (eqn.params["length"] if eqn.primitive.name == "scan" else 1))
         if not inner and eqn.primitive.name not in _VIEWS:

@@ -1,5 +1,14 @@
 """The rules of the groups that the passes make. Importing this package registers them."""
 
-from flaxlap._src.interpret.groups import attention, chain, dense, determinant, multilinear, norm, softmax
+from flaxlap._src.interpret.groups import (
+    attention,
+    chain,
+    dense,
+    determinant,
+    multilinear,
+    network,
+    norm,
+    softmax,
+)
 
-__all__ = ["attention", "chain", "dense", "determinant", "multilinear", "norm", "softmax"]
+__all__ = ["attention", "chain", "dense", "determinant", "multilinear", "network", "norm", "softmax"]

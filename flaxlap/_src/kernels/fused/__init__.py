@@ -12,7 +12,7 @@ from typing import TypeVar
 import jax
 
 from flaxlap._src import versions
-from flaxlap._src.kernels.fused import jaxprs
+from flaxlap._src.kernels.fused import jaxprs, picks
 from flaxlap._src.kernels.fused.forward import Fused
 from flaxlap._src.kernels.runtime.op import Site
 
@@ -38,7 +38,10 @@ def fused(kernels: str, fn: Callable[..., Results], *samples: object) -> Results
     if versions.holds(jaxpr, *jaxprs.RULES) and any(map(versions.varying_mesh_axes, operands)):
         return "a custom rule inside shard_map"
     flat, held = versions.hoist_constants(jaxprs.flattened(jaxpr, jaxprs.CALLS + jaxprs.KERNELS))
-    shared = tuple(i < len(held) + len(constants) for i in range(len(flat.in_avals)))
+    common = [*held, *constants]
+    known = {var: x for var, x in zip(flat.jaxpr.invars, common) if not isinstance(x, jax.core.Tracer)}
+    flat = picks.spelled_out(flat, known, flat.jaxpr.invars[len(common) :])
+    shared = tuple(i < len(common) for i in range(len(flat.in_avals)))
     op = Fused(flat, shared, lambda *args: jaxprs.evaluate(jaxpr, *args[len(held) :]))
     if refusal := op.settled(shared)[1].compiled.refusal:
         return refusal

@@ -22,9 +22,9 @@ _MOST_REPEATED = 512
 class Fused(Op):
     """Until it is lowered or differentiated, the op does not know which operands the samples share.
 
-    It then rewrites itself: XLA does the work that is the same for all, and a settled op does the rest. Before
-    that, `shared` is a guess, which stands if there is only one sample. `unfused` is the same function, but may
-    call other ops.
+    It then rewrites itself: XLA does the work that is the same for all, and a settled op does the rest.
+    Before that, `shared` is a guess, which stands if there is only one sample. `unfused` is the same
+    function, but may call other ops.
     """
 
     def __init__(

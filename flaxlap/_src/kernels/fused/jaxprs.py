@@ -55,9 +55,11 @@ class Replay:
     """Evaluates jaxprs, entering the named primitives, and applies a primitive to the same arrays once."""
 
     def __init__(
-        self, entered: Sequence[str], replace: Callable[[Equation, jax.Array], jax.Array] = lambda _, y: y
+        self,
+        entered: Sequence[str],
+        replace: Callable[[Equation, Sequence[jax.Array], jax.Array], jax.Array] | None = None,
     ) -> None:
-        self._entered, self._replace = entered, replace
+        self._entered, self._replace = entered, replace or (lambda eqn, args, value: value)
         self._known: dict[Hashable, tuple[Sequence[jax.Array], Sequence[jax.Array]]] = {}
 
     def __call__(self, jaxpr: Jaxpr, *args: jax.Array) -> list[jax.Array]:
@@ -94,7 +96,7 @@ class Replay:
             # The equation and its operands stay alive, so that their ids stay theirs.
             self._known[key] = (
                 [eqn, *args],
-                out if eqn.primitive.multiple_results else [self._replace(eqn, out)],
+                out if eqn.primitive.multiple_results else [self._replace(eqn, args, out)],
             )
         return self._known[key][1]
 
@@ -161,7 +163,7 @@ def _with_costly(
     """Replays `jaxpr`. Returns its results and its costly values, of which `given` replaces some."""
     costly: list[jax.Array] = []
 
-    def note(eqn: Equation, value: jax.Array) -> jax.Array:
+    def note(eqn: Equation, _: Sequence[jax.Array], value: jax.Array) -> jax.Array:
         if not _is_worth_saving(eqn):
             return value
         costly.append(given.get(len(costly), value))

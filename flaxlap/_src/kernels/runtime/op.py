@@ -51,6 +51,11 @@ class Op:
     # Turns normal random numbers into a valid value of the named operand, for those checks.
     admissible: Callable[[str, np.ndarray], np.ndarray] = lambda name, x: x
 
+    @property
+    def is_made_by_tracing(self) -> bool:
+        """Such an op is a new object in each trace."""
+        return type(self) is not Op
+
     def __repr__(self) -> str:
         return self.name
 

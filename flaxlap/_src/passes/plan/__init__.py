@@ -1,7 +1,7 @@
 """The third pass: chooses what runs fused, and where derivatives restart. A plan is a graph of groups."""
 
 from flaxlap._src.passes.graph import Graph
-from flaxlap._src.passes.plan import chains, dense, products, restarts
+from flaxlap._src.passes.plan import chains, dense, networks, products, restarts
 
 
 def plan(graph: Graph, restart_below: float) -> Graph:
@@ -10,4 +10,4 @@ def plan(graph: Graph, restart_below: float) -> Graph:
     graph = graph.rewritten(chains.matcher(graph)).rewritten(chains.match_picked)
     for match in dense.MATCHERS:
         graph = graph.rewritten(match)
-    return graph
+    return networks.grouped(graph)

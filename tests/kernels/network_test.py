@@ -1,0 +1,98 @@
+"""Networks of one point run as one kernel in both directions, however they are written."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import flaxlap
+from tests.kernels import cases
+
+pytestmark = [
+    pytest.mark.needs_kernels,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="the default device is not a CPU"),
+]
+WIDTH = 18
+_draw = np.random.default_rng(0).normal
+PARAMS = [_draw(size=shape) / shape[0] ** 0.5 for shape in [(3, WIDTH), *[(WIDTH, WIDTH)] * 2, (WIDTH,)]]
+POINTS = _draw(size=(5, 3))
+
+
+def gated(p, x):
+    angles = x @ p[0][:, : WIDTH // 2]
+    h = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)])
+    gate = jnp.tanh(h @ (p[1] * p[3][None]))
+    return (gate * jnp.tanh(h @ p[2]) + (1 - gate) * h) @ p[3]
+
+
+def swiglu(p, x):
+    h = x @ p[0]
+    a, b = jnp.split(p[1] @ h, 2)
+    return (h + (jax.nn.silu(a) * b) @ p[2][: WIDTH // 2]) @ p[3]
+
+
+def normed(p, x):
+    return jax.nn.gelu(jax.nn.standardize(jax.nn.softplus(x @ p[0]) @ p[1]), approximate=False) @ p[3]
+
+
+def embedded(p, x):
+    """Other work before, beside and after the network."""
+    features = jnp.stack([x[0], jnp.cumsum(x)[1], jnp.sin(x[2])])
+    h = jax.nn.relu(features @ p[0]) ** 3
+    return jnp.prod(x) * (jax.nn.elu(h @ p[1]) @ p[2])[0] + h[1]
+
+
+def two_networks(p, x):
+    return jnp.tanh(jnp.cumsum(jnp.tanh(x @ p[0]) @ p[1]) @ p[2]) @ p[3]
+
+
+def compare(ours, exact, calls):
+    step = lambda fn: jax.jit(
+        jax.value_and_grad(lambda p, x: jnp.mean(jax.vmap(fn, (None, 0))(p, x) ** 2), (0, 1))
+    )
+    lowered = step(ours).lower(PARAMS, POINTS)
+    assert lowered.as_text().count("custom_call @flaxlap_fused") == calls
+    actual, expected = lowered.compile()(PARAMS, POINTS), step(exact)(PARAMS, POINTS)
+    cases.assert_agree(jax.tree.leaves(actual), jax.tree.leaves(expected), np.float64)
+
+
+@pytest.mark.parametrize(
+    ("network", "calls", "weights"),
+    [
+        *[(network, 2, None) for network in (gated, swiglu, normed, embedded)],
+        (two_networks, 4, None),
+        (gated, 2, np.array([1.0, -2.0, 0.5])),
+        (swiglu, 2, np.array([[1.0, 2.0, 0.0], [2.0, -1.0, 0.5], [0.0, 0.5, 3.0]])),
+    ],
+)
+def test_laplacian_trains_in_the_kernel(network, calls, weights):
+    matrix = np.eye(3) if weights is None else np.diag(weights) if weights.ndim == 1 else weights
+
+    def ours(p, x):
+        value, jacobian, laplacian = flaxlap.forward_laplacian(lambda x: network(p, x), weights=weights)(x)
+        return laplacian + value * jacobian[1]
+
+    def exact(p, x):
+        return jnp.sum(jax.hessian(network, 1)(p, x) * matrix) + network(p, x) * jax.grad(network, 1)(p, x)[1]
+
+    compare(ours, exact, calls)
+
+
+@pytest.mark.parametrize("unrolled", [0, 1000], ids=["gathered", "unrolled"])
+def test_higher_orders_train_in_the_kernel(monkeypatch, unrolled):
+    monkeypatch.setattr(flaxlap._src.tuning, "MAX_UNROLLED_ROWS", unrolled)
+    network = lambda p, x: jnp.sin(jnp.tanh(x @ p[0]) @ p[1]) @ p[3]
+    t, x, _ = flaxlap.partials(3)
+
+    def exact(p, z):
+        third = jax.jacfwd(jax.jacfwd(jax.jacfwd(network, 1), 1), 1)(p, z)
+        return third[0, 1, 1] + third[1, 1, 1]
+
+    compare(lambda p, z: flaxlap.derivatives(lambda z: network(p, z), t * x**2 + x**3)(z), exact, 2)
+
+
+def test_explain_names_the_kernel_or_the_reason():
+    rows = flaxlap.explain(lambda x: gated(PARAMS, x), POINTS[0]).rows
+    assert all("fused" in row.kernel for row in rows) and sum(row.operations > 0 for row in rows) > 2
+    wide = flaxlap.explain(lambda x: jnp.tanh(x @ jnp.ones((300, 400))) @ jnp.ones(400), np.ones(300))
+    assert "no network kernel: with 300 directions" in repr(wide)
