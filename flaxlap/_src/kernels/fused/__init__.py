@@ -45,6 +45,6 @@ def fused(kernels: str, fn: Callable[..., Results], *samples: object) -> Results
     op = Fused(flat, shared, lambda *args: jaxprs.evaluate(jaxpr, *args[len(held) :]))
     if refusal := op.settled(shared)[1].compiled.refusal:
         return refusal
-    results = Site(op, op.operands, kernels).bind(*held, *operands)
+    results = Site(op, op.operands, kernels)(*held, *operands)
     tree: Results = jax.tree.unflatten(jax.tree.structure(shapes), results)
     return tree

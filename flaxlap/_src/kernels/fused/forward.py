@@ -91,7 +91,7 @@ class Fused(Op):
             )
             operands = [jnp.expand_dims(x, range(rank)) for x in handed]
             operands += [jnp.broadcast_to(args[i], batch + args[i].shape[rank:]) for i in own]
-            return Site(rest, rest.operands, site.kernels, rank).bind(*operands)
+            return Site(rest, rest.operands, site.kernels, rank)(*operands)
 
         return run
 

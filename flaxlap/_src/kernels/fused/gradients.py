@@ -75,11 +75,9 @@ class _Derivative:
 
     def apply(self, forward: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
         """`forward` gives the op's results, and then the saved values."""
-        results, count, op = forward.bind(*primals), len(self.results), self._tangent
+        results, count, op = forward(*primals), len(self.results), self._tangent
         moving = [ad.instantiate_zeros(tangents[i]) for i in self.moving]
-        return results[:count], Site(op, op.operands, forward.kernels).bind(
-            *primals, *results[count:], *moving
-        )
+        return results[:count], Site(op, op.operands, forward.kernels)(*primals, *results[count:], *moving)
 
 
 class _Tangent(Op):
@@ -110,7 +108,7 @@ class _Tangent(Op):
         if site.batch_rank or not live:
             return super().transpose(site, cotangents, *args)
         op = derivative.backward(tuple(live))
-        pulled = Site(op, op.operands, site.kernels).bind(*args[: derivative.known], *live.values())
+        pulled = Site(op, op.operands, site.kernels)(*args[: derivative.known], *live.values())
         wanted = map(ad.is_undefined_primal, args[derivative.known :])
         return [None] * derivative.known + [x if is_wanted else None for x, is_wanted in zip(pulled, wanted)]
 

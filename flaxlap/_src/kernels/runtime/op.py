@@ -64,7 +64,7 @@ class Op:
         assert not operands, f"unknown operands {[*operands]}"
         if kernels == "xla":
             return self.reference(**present)
-        return tuple(Site(self, tuple(present), kernels).bind(*present.values()))
+        return tuple(Site(self, tuple(present), kernels)(*present.values()))
 
     def results(self, avals: Avals) -> Avals | None:
         """The types of one sample's results, if they are known without tracing the reference."""
@@ -132,7 +132,8 @@ class Site:
     batch_rank: int = 0
     local: bool = False  # already split over devices
 
-    def bind(self, *args: jax.Array) -> list[jax.Array]:
+    def __call__(self, *args: jax.Array) -> list[jax.Array]:
+        """Binds the op. JAX's caches hold a callable weakly, so an op that a trace made can be freed."""
         axes = frozenset().union(*map(versions.varying_mesh_axes, args))
         return list(kernel_p.bind(*(versions.vary_over(x, axes) for x in args), site=self))
 
@@ -203,7 +204,7 @@ def _batch(
     if all(dim is None for dim in dims):
         out = kernel_p.bind(*args, site=site)
         return out, [None] * len(out)
-    out = dataclasses.replace(site, batch_rank=site.batch_rank + 1).bind(*add_batch_axis(args, dims))
+    out = dataclasses.replace(site, batch_rank=site.batch_rank + 1)(*add_batch_axis(args, dims))
     return out, [0] * len(out)
 
 
