@@ -17,6 +17,12 @@ repos:
         entry: clang-format -i
         language: system
         files: \.(cc|h|cu|cuh)$
+      - id: import-linter
+        name: import-linter
+        entry: lint-imports --no-cache
+        language: system
+        files: ^flaxlap/.*\.py$
+        pass_filenames: false
       - id: mypy
         name: mypy
         entry: mypy

@@ -78,6 +78,15 @@ command_test(
 )
 
 command_test(
+    name = "import_layers",
+    command = "lint-imports --no-cache",
+    data = [
+        "pyproject.toml",
+        "//flaxlap:sources",
+    ],
+)
+
+command_test(
     name = "mypy",
     timeout = "long",
     command = "env -u PYTHONPATH mypy --cache-dir=/dev/null",

@@ -18,7 +18,7 @@ py_programs(
             "gpu*",  # These measure an installed wheel, with JAX's CUDA plugin.
             "measure.py",
             "spellings.py",
-            "workloads.py",
+            "*workloads.py",
         ],
     ),
     deps = [":benchmarks"],

@@ -1,6 +1,9 @@
 """Compiles the contenders for one workload, checks them, and times them in turns."""
 
+import concurrent.futures
+import ctypes
 import dataclasses
+import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +16,7 @@ from flax import nnx
 
 import flaxlap
 from benchmarks.workloads import Workload
+from flaxlap._src.kernels.runtime import library
 
 # (model, x[batch], weights) -> (value, gradient, Laplacian) of each sample.
 Method = Callable[[Any, jax.Array, Any], Any]
@@ -135,6 +139,30 @@ def checked_errors(name: str, results: Sequence[Any], exact: Sequence[np.ndarray
     if not all(error < MAX_ERROR for error in errors):
         sys.exit(f"{name} is off by {errors} in value, gradient and Laplacian")
     return errors
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def peak_gflops(steps: int = 4_000_000) -> float:
+    """The CPU's float32 multiply-add rate on all cores at once, in its widest vectors. NaN if unknown."""
+    if (kernels := library.load("cpu")) is None or jax.default_backend() != "cpu":
+        return float("nan")
+    kernels.flaxlap_multiply_add.restype, rates = ctypes.c_int64, []
+    with concurrent.futures.ThreadPoolExecutor(_cores()) as pool:
+        for _ in range(15):
+            start = time.perf_counter()
+            operations = sum(pool.map(kernels.flaxlap_multiply_add, [ctypes.c_int64(steps)] * _cores()))
+            rates.append(operations / (time.perf_counter() - start) / 1e9)
+    return max(rates)
+
+
+def machine(peak: float) -> str:
+    device = jax.devices()[0].device_kind
+    return (
+        f"JAX {jax.__version__} on {device}; {_cores()} cores with a multiply-add peak of {peak:.0f} GFLOP/s"
+    )
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:

@@ -5,7 +5,6 @@ python -m benchmarks.run [--workloads=pinn_3,ferminet_14]
 
 from typing import Any
 
-import jax
 from absl import app, flags, logging
 
 import flaxlap
@@ -26,10 +25,9 @@ FLOOR_GFLOP = {
     **{"node_mlp": 2.2, "pinn_3": 2.1, "pinn_1000": 0.8, "spin_tree_256": 3.0},
     **{"ferminet_14": 12.2, "ferminet_42": 18.6, "psiformer_14": 49.6, "psiformer_42": 64.8},
 }
-FLOOR_GFLOP_PER_SECOND = 160
 
 
-def compare(name: str, workload: Workload) -> dict[str, Any]:
+def compare(name: str, workload: Workload, peak: float) -> dict[str, Any]:
     methods = measure.contenders(name)
     if _XLA.value:
         methods["xla"] = measure.ours(flaxlap.chunked_vmap, "xla")
@@ -48,9 +46,9 @@ def compare(name: str, workload: Workload) -> dict[str, Any]:
 
     ms = {label: 1e3 * seconds for label, seconds in measure.best_seconds(programs, _ROUNDS.value).items()}
     ours, theirs = min(ms["vmap"], ms["chunks"]), min(ms["folx vmap"], ms["folx chunks"])
-    floor = (
-        None if _BATCH.value or name not in FLOOR_GFLOP else 1e3 * FLOOR_GFLOP[name] / FLOOR_GFLOP_PER_SECOND
-    )
+    floor = None if _BATCH.value or name not in FLOOR_GFLOP else 1e3 * FLOOR_GFLOP[name] / peak
+    # Without sparsity folx compiles sooner, and runs slower. This program is not run.
+    plain = measure.build(measure.with_folx(0), workload)
     pair = programs["vmap"], programs["folx vmap"]
     return {
         "workload": name,
@@ -59,7 +57,9 @@ def compare(name: str, workload: Workload) -> dict[str, Any]:
         "folx ms (vmap, chunks)": f"{ms['folx vmap']:.1f}, {ms['folx chunks']:.1f}",
         '`kernels="xla"` ms': f"{ms['xla']:.1f}" if "xla" in ms else "-",
         "floor / flaxlap": "-" if floor is None else f"{floor / ours:.0%}",
-        "trace + compile s (flaxlap, folx)": ", ".join(f"{program.build_seconds:.1f}" for program in pair),
+        "trace + compile s (flaxlap, folx, folx at threshold 0)": ", ".join(
+            f"{x.build_seconds:.1f}" for x in (*pair, plain)
+        ),
         "temporary MiB (flaxlap, folx)": ", ".join(
             f"{program.temporary_bytes / 2**20:.0f}" for program in pair
         ),
@@ -70,14 +70,14 @@ def compare(name: str, workload: Workload) -> dict[str, Any]:
 def main(_: list[str]) -> None:
     if unknown := set(_NAMES.value) - set(EVERYTHING):
         raise app.UsageError(f"Unknown workloads {sorted(unknown)}. Choose from {', '.join(EVERYTHING)}.")
-    rows = []
+    rows, peak = [], measure.peak_gflops()
     for name in _NAMES.value:
         workload = EVERYTHING[name]()
         if _BATCH.value:
             workload = workload._replace(x=workload.x.std() * normal(_BATCH.value, *workload.x.shape[1:]))
-        rows.append(compare(name, workload))
+        rows.append(compare(name, workload, peak))
         logging.info("%s", " | ".join(rows[-1].values()))
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n\n{measure.table(rows)}")
+    print(f"{measure.machine(peak)}\n\n{measure.table(rows)}")
 
 
 if __name__ == "__main__":

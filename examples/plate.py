@@ -77,7 +77,9 @@ def main(argv: list[str]) -> None:
     _runs.set_aside(folder)
     rngs = nnx.Rngs(FLAGS.seed)
     model, errors = Network(rngs), []
-    optimizer = nnx.Optimizer(model, optax.adam(optax.cosine_decay_schedule(1e-2, FLAGS.steps)), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(
+        model, optax.adam(optax.cosine_decay_schedule(1e-2, FLAGS.steps)), wrt=nnx.Param
+    )
     for step in (bar := tqdm.trange(FLAGS.steps, desc="training")):
         model, optimizer, rngs = learn(model, optimizer, rngs, FLAGS.batch)
         errors.append(_runs.finite(relative_error(model), f"the error at step {step + 1}"))

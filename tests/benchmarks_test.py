@@ -1,4 +1,4 @@
-"""The GPU benchmark's processes and its time limit, on whichever device there is."""
+"""The training benchmark, and the GPU benchmark's processes and time limit, on whichever device there is."""
 
 import os
 import subprocess
@@ -8,7 +8,11 @@ import pytest
 
 
 def row_of(*flags):
-    command = [sys.executable, "-m", "benchmarks.gpu_models", "--models=pinn_3", "--walkers=8", *flags]
+    return last_row("benchmarks.gpu_models", "--models=pinn_3", "--walkers=8", *flags)
+
+
+def last_row(*arguments):
+    command = [sys.executable, "-m", *arguments]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     return output.splitlines()[-1].strip("| ").split(" | ")
@@ -23,3 +27,9 @@ def test_model_is_checked_and_timed():
 
 def test_model_that_gets_no_time_says_so():
     assert row_of("--seconds=0") == ["pinn_3"] + ["out of time"] * 4
+
+
+def test_training_step_is_checked_and_timed():
+    flags = ["--workloads=elasticity_64", "--points=8", "--chunks=2", "--rounds=1"]
+    name, ratio, _, alternatives, *_ = last_row("benchmarks.training", *flags)
+    assert name == "elasticity_64" and float(ratio) > 0 and "jet, 2" in alternatives

@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import jax
 import pytest
@@ -31,3 +32,15 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("needs_kernels") and library.load("cpu") is None:
         pytest.skip("flaxlap was installed without its CPU kernels")
+
+
+# The cases that `pytest -m quick` runs, as regular expressions for their ids.
+QUICK = [
+    r"hard_cases_test.py::.*-identity",
+    r"(errors|explain|primitive_list)_test.py",
+]
+
+
+def pytest_itemcollected(item):
+    if any(re.search(pattern, item.nodeid) for pattern in QUICK):
+        item.add_marker("quick")

@@ -99,16 +99,34 @@ def by_forward_laplacian(params, x):
     return jet.laplacian + jet.value * jet.jacobian[:, 0] - x[0]
 
 
+def by_derivatives(params, point):
+    x, y = flaxlap.partials(2)
+    u, u_x, laplacian = flaxlap.derivatives(lambda point: apply(params, point), (1, x, x**2 + y**2))(point)
+    return laplacian + u * u_x - point[0]
+
+
 def by_hessian(params, x):
     u = lambda x: apply(params, x)
     return jnp.trace(jax.hessian(u)(x), 0, -2, -1) + u(x) * jax.jacrev(u)(x)[:, 0] - x[0]
 
 
-@pytest.mark.parametrize("interior", [by_forward_laplacian, by_hessian])
+@pytest.mark.parametrize("interior", [by_forward_laplacian, by_derivatives, by_hessian])
 def test_gauss_newton_on_interior_and_boundary(factored, interior):
     params, batch = mlp(2, 4, 3, 2), (normal(5, 2, seed=3), normal(3, 2, seed=4))
     assert_close(jitted((interior, apply))(params, batch), dense([by_hessian, apply], params, batch))
     assert {3, 5} <= {*factored}
+
+
+def test_third_derivative(factored):
+    t, x = flaxlap.partials(2)
+    params, batch = mlp(2, 4, 3, 1), normal(4, 2, seed=3)
+    ours = lambda p, point: flaxlap.derivatives(lambda point: apply(p, point), t + x**3)(point)
+    first = jax.jacfwd(apply, 1)
+    nested = lambda p, point: (
+        first(p, point)[:, 0] + jax.jacfwd(jax.jacfwd(first, 1), 1)(p, point)[:, 1, 1, 1]
+    )
+    assert_close(jitted(ours)(params, batch), dense([nested], params, [batch]))
+    assert 3 in factored
 
 
 def recurrent(p, x):

@@ -8,6 +8,7 @@ pytest_tests(
     also_on = {
         "jax_0_10": ["step_test.py"],
         "jax_0_11": ["step_test.py"],
+        "jax_next": ["patches_test.py"],
     },
     data = glob(
         ["**/*.py"],

@@ -9,10 +9,16 @@ import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
+from jax.flatten_util import ravel_pytree
 
 import flaxlap
 from flaxlap.kfac import kfac_jax
-from tests.kfac.fisher import flat, normal
+from tests import oracle
+
+
+def normal(*shape, seed=0):  # not tests.kfac.fisher's, since this file also runs where NNX cannot be imported
+    return jnp.asarray(oracle.normal(seed, *shape))
+
 
 X = normal(6, 2, seed=1)
 DENSE = {"b": normal(3), "w": normal(2, 3)}
@@ -174,7 +180,7 @@ def test_tiny_factors_give_the_damping_alone(size, order):
 def test_layer_before_a_zero_layer_steps_finitely():
     model = lambda params, x: jnp.tanh(dense(params, x)).sum(1) @ params["zero"]
     params, _ = one_step(model, DENSE | {"zero": jnp.zeros((3, 1))}, X.reshape(3, 2, 2))
-    assert np.isfinite(flat(params)).all() and np.all(params["zero"] != 0)
+    assert np.isfinite(ravel_pytree(params)[0]).all() and np.all(params["zero"] != 0)
 
 
 def test_tags_pass_through_forward_laplacian():
@@ -194,7 +200,8 @@ def test_tags_pass_through_forward_laplacian():
         argument_names=("mean", "targets"),
     )
     tagged = flaxlap.forward_laplacian(lambda x: model(x, True))
-    np.testing.assert_allclose(flat(tagged(X)), flat(flaxlap.forward_laplacian(model)(X, False)), rtol=1e-12)
+    plain = flaxlap.forward_laplacian(model)(X, False)
+    np.testing.assert_allclose(ravel_pytree(tagged(X))[0], ravel_pytree(plain)[0], rtol=1e-12)
     np.testing.assert_allclose(jax.vmap(tagged)(X[None]).laplacian, tagged(X).laplacian, rtol=1e-12)
     assert str(jax.make_jaxpr(tagged)(X)).count("layer_tag") == 4  # on the values alone
 

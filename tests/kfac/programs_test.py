@@ -194,6 +194,14 @@ def test_each_carried_derivative_is_a_row(kernels):
     np.testing.assert_allclose(block["outputs"], g.T @ g / len(batch), rtol=1e-9)
 
 
+def test_rows_of_higher_derivatives():
+    t, x = flaxlap.partials(2)
+    fn = lambda p, point: flaxlap.derivatives(lambda point: network(p, point), t + x**3)(point)
+    state = preconditioned(fn, NET, X[:, :2], NET)[1]
+    assert all(blocks(NET, X[:, :2], fn=fn)[name,] == "dense" for name in ("first", "w", "last"))
+    assert state["curvature"]["w"]["rows"] == 4  # the value, two derivatives by x, and the operator
+
+
 def test_reverse_pass_gives_the_rows_of_the_forward_pass():
     direction, batch = jnp.array([0.3, -2.0]), X[:, :2]
     forward = lambda p, x: jax.jvp(lambda x: network(p, x), [x], [direction])[1]
