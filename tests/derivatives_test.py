@@ -197,3 +197,10 @@ def test_mistake(name):
     with pytest.raises(flaxlap.Error, match=words) as caught:
         mistake()
     assert isinstance(caught.value, builtin) and "derivatives_test.py:" in str(caught.value)
+
+
+def test_a_rule_that_is_all_there_is_cannot_be_dropped():
+    fn = flaxlap.custom_laplacian(lambda x: jnp.sin(jnp.arange(9.0))[x.astype(int)])
+    fn.defrule(lambda x: jets.elementwise(x, jnp.sin(x.value), jnp.cos(x.value), -jnp.sin(x.value)))
+    with pytest.raises(flaxlap.Error, match="custom_jvp"):
+        flaxlap.derivatives(fn, flaxlap.partials(1)[0] ** 3)(jnp.ones(1))

@@ -40,6 +40,8 @@ LAYER_NORMS = {
     "divided": lambda h: (h - mean(h)) / jnp.sqrt(h.var(-1, ddof=1)[:, None] + 0.1) * GAIN,
     "by_std": lambda h: (h - mean(h)) / h.std(-1, keepdims=True),
     "by_power": lambda h: (c := h - h.sum(1)[:, None] / 8) * (mean(c * c) + GAIN[:, :1] ** 2) ** -0.5,
+    "float_exponent": lambda h: (c := h - mean(h)) / jnp.sqrt(mean(c**2.0) + 1e-3),
+    "by_inner_product": jax.vmap(lambda row: (c := row - row.mean()) / jnp.sqrt(c @ c / 8 + 1e-3)),
     "first_axis": lambda h: (h - h.mean(0)) / jnp.sqrt(h.var(0) + 1e-3),
     "both_axes": lambda h: (h - h.mean()) * (1 / jnp.sqrt(h.var() + 1e-3)),
     "then_a_varying_gain": lambda h: jax.nn.standardize(h) * jnp.cos(h),
@@ -63,6 +65,8 @@ NEAR_MISSES = {
     "epsilon_outside": lambda h: (h - mean(h)) / (h.std(-1, keepdims=True) + 0.1),
     "floor": lambda h: h * lax.rsqrt(jnp.maximum(mean(h * h), 1.0)),
     "weighted": lambda h: h * lax.rsqrt(mean(GAIN**2 * h * h)),
+    "twice_is_no_square": lambda h: h * lax.rsqrt(mean(h * h) + mean(h**2.0) - 2 * mean(h) + 9),
+    "two_offsets": lambda h: h * lax.rsqrt(mean((h + GAIN[0] - GAIN[1]) ** 2)),
     "another_power": lambda h: h / mean(h * h),
     "used_twice": lambda h: h / (s := jnp.sqrt(mean(h * h))) + jnp.log(s),
     "varying_gain_inside": lambda h: h * (jnp.cos(h) * lax.rsqrt(mean(h * h))),
@@ -126,5 +130,16 @@ def test_slices_of_packed_streams_match_nested_autodiff():
         both = jnp.concatenate([x, jnp.sin(x), np.ones((2, 2)), x * x[::-1]])
         bounds = [(a, b, step) for a in (0, 1, 2, 4) for b in (a, a + 1, 6, 8) for step in (1, 3)]
         return [lax.slice(both, (a, 1), (b, 2), (step, 1)) for a, b, step in bounds], jnp.split(both, [1, 4])
+
+    assert_matches_oracle(fn, X)
+
+
+def test_a_value_that_reaches_a_product_twice():
+    def fn(x):
+        h = jnp.concatenate([jnp.sin(x), x * x], -1)
+        senders = np.array([[0, 1, 1], [1, 0, 0]])
+        edges = jnp.concatenate([jnp.broadcast_to(h[:, None], (2, 3, 4)), h[senders]], -1)
+        gram = (tall := curved(x).reshape(4, 1) * GAIN[:4, :1]) @ tall.T
+        return jnp.tanh(edges @ GAIN), jnp.einsum("ij,ij->", gram, gram)
 
     assert_matches_oracle(fn, X)

@@ -137,3 +137,12 @@ def test_mean_keeps_the_batch_sharded(style):
         program = jax.jit(fn).lower(w, walkers).compile()
     assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
     assert_close(program(w, walkers), expected(w, WALKERS))
+
+
+def test_custom_derivative_that_communicates_is_not_elementwise():
+    shifted = lambda x: lax.ppermute(x, "i", [(0, 1), (1, 0)])
+    custom = jax.custom_jvp(shifted)
+    custom.defjvp(lambda xs, ts: (shifted(*xs), shifted(*ts)))
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:2], ["i"]), P("i")
+    fn = jax.shard_map(lambda x: jnp.sin(custom(x * x)), mesh=mesh, in_specs=spec, out_specs=spec)
+    assert_matches_oracle(fn, normal(0, 4))

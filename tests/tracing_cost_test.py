@@ -30,7 +30,17 @@ def unrolled(layer):
     return fn
 
 
+def series(x, n):
+    """Chebyshev's recurrence, each step of which feeds a chain of its own."""
+    old, new, total = x, x * x, 0
+    for _ in range(16 * n):
+        old, new = new, 2 * x * new - old
+        total += (0.5 * new) @ A
+    return total
+
+
 GROWING = {
+    "series": series,
     "cond": nested(lambda fn, x: lax.cond(x[0] > 0, jnp.cos, fn, x)),
     "scan": nested(lambda fn, x: lax.scan(lambda h, _: (fn(h), None), x, length=2)[0]),
     "while": nested(lambda fn, x: lax.while_loop(lambda h: h[0] > 2, fn, x)),
@@ -90,3 +100,19 @@ def test_known_positions_stay_known_inside_a_loop():
 
     assert max(row.width for row in flaxlap.explain(fn, np.ones(30)).rows) == 2
     assert_matches_oracle(fn, normal(0, 30))
+
+
+def test_positions_are_the_same_for_the_value_and_its_derivatives():
+    """Fused, XLA multiplies by 1 / 41 and may round the other way."""
+    jet = jax.jit(lap(lambda x: jnp.exp(x)[jnp.floor(jnp.arange(83.0) / 41).astype(int)]))(A[0, :3])
+    np.testing.assert_allclose(jet.jacobian.sum(1), jet.value, rtol=1e-12)
+
+
+def test_long_chains_need_no_recursion():
+    def fn(x):
+        order, whole = jnp.arange(4), x
+        for _ in range(400):
+            order, whole = order + 1, jnp.concatenate([whole, x[:1]])
+        return x[order % 4] * whole[:4] * (whole @ np.ones((404, 4)))
+
+    assert jax.eval_shape(lap(fn), A[0]).laplacian.shape == (4,)

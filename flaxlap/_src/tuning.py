@@ -16,6 +16,7 @@ MIN_FEATURES = 8  # shorter rows would leave most vector lanes of a kernel idle
 COST_OF_A_PASS = 64  # multiply-adds for each element that is written to memory and read back
 MAX_TAPS = 32  # of a window that is taken as shifted copies, each of which costs compile time
 MAX_UNROLLED_ROWS = 128  # products of rows that `derivatives` writes out one by one, in place of gathers
+MAX_SHARED_STEPS = 16  # elementwise steps that several chains each repeat, to spare a pass over the Jacobian
 MAX_GROWTH_STEPS = 3  # after which a loop's carry is made dense; each step traces the body again
 MAX_NETWORK_VECTORS = 2  # in each array of a network that runs as one kernel, whose program has code for each
 MAX_NETWORK_ROWS = 256  # its directions

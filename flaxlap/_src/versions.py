@@ -5,7 +5,7 @@ import functools
 import hashlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -24,7 +24,9 @@ from jax.interpreters import batching, mlir
 Jaxpr = Any  # closed: a class of its own before JAX 0.11
 Equation = Any  # JAX types its variables too loosely to be of use
 Atom = Any  # a variable or a literal
+BatchAxis = Any  # what a batching rule is told of its `vmap`
 Type = Any  # an abstract value, of an array or not
+_T = TypeVar("_T")
 Primitive = jex.Primitive
 ShardingTypeError = _core.ShardingTypeError
 
@@ -106,6 +108,12 @@ def literal_array(literal: Atom) -> jax.Array:
     return literal.val if hasattr(literal.val, "shape") else np.asarray(literal.val, literal.aval.dtype)  # type: ignore[return-value]
 
 
+def replaced(xs: Iterable[_T], positions: Iterable[int], new: Iterable[_T]) -> list[_T]:
+    """The operands `xs`, with others at some positions."""
+    others = dict(zip(positions, new, strict=True))
+    return [others.get(i, x) for i, x in enumerate(xs)]
+
+
 def variables(atoms: Sequence[Any]) -> list[Any]:
     """An equation's operands or a jaxpr's outputs, without the literals."""
     return [atom for atom in atoms if not isinstance(atom, jex.Literal)]
@@ -122,12 +130,16 @@ def sub_jaxprs(eqn: Equation) -> list[Jaxpr]:
     return [closed(x) for x in values if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr))]
 
 
+def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
+    """At any depth."""
+    for eqn in jaxpr.jaxpr.eqns:
+        yield eqn
+        for sub in sub_jaxprs(eqn):
+            yield from equations(sub)
+
+
 def holds(jaxpr: Jaxpr, *names: str) -> bool:
-    """Whether a primitive of one of these names occurs in `jaxpr`, at any depth."""
-    return any(
-        eqn.primitive.name in names or any(holds(sub, *names) for sub in sub_jaxprs(eqn))
-        for eqn in jaxpr.jaxpr.eqns
-    )
+    return any(eqn.primitive.name in names for eqn in equations(jaxpr))
 
 
 def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:

@@ -29,7 +29,7 @@ def linear_call(fn: Callable[..., Any], *args: Any) -> Any:
         if moving := [i for i, tangent in enumerate(const_tangents) if not is_zero(tangent)]:
 
             def of_consts(*changed: Any) -> list[jax.Array]:
-                return evaluate(*(dict(zip(moving, changed)).get(i, c) for i, c in enumerate(consts)), *xs)
+                return evaluate(*versions.replaced(consts, moving, changed), *xs)
 
             _, more = jax.jvp(of_consts, [consts[i] for i in moving], [const_tangents[i] for i in moving])
             out = [a + b for a, b in zip(out, more)]

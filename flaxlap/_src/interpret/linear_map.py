@@ -30,8 +30,8 @@ from flaxlap._src.interpret.context import Call, Context, Declined
 from flaxlap._src.interpret.contraction import Contraction
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.kernels.dense import dense, product
+from flaxlap._src.passes.graph import einsum_of
 from flaxlap._src.passes.plan.products import Linear
-from flaxlap._src.passes.recognise.attention import einsum_of
 
 
 def _times(x: jax.Array, kernel: jax.Array, precision: lax.PrecisionLike, context: Context) -> jax.Array:

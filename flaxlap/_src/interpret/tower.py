@@ -88,9 +88,7 @@ class _Evaluator:
             ]
 
         def tangents(xs: list[jax.Array], ts: list[jax.Array]) -> list[jax.Array]:
-            fn = lambda *own: versions.bind_all(
-                eqn, *(dict(zip(varying, own)).get(i, x) for i, x in enumerate(xs))
-            )
+            fn = lambda *own: versions.bind_all(eqn, *versions.replaced(xs, varying, own))
             return jax.jvp(fn, [xs[i] for i in varying], ts)[1]
 
         @functools.cache

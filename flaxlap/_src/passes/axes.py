@@ -6,6 +6,7 @@ A Jacobian keeps its structure along those axes, whatever happens along the othe
 import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
 from jax.extend.core import Literal
 
 from flaxlap._src import versions
@@ -120,6 +121,12 @@ _TIES: dict[str, Callable[[Sequence[Shape], Params], list[Tie]]] = {
 
 def _shape(var: versions.Atom) -> Shape:
     return getattr(var.aval, "shape", ())
+
+
+def communicates(eqn: versions.Equation) -> bool:
+    """Whether it reads from other devices, or from other samples of a `vmap`."""
+    named = any(not isinstance(axis, (int, np.integer)) for axis in eqn.params.get("axes", ()))
+    return (named and eqn.primitive.name != "pvary") or "axis_name" in eqn.params
 
 
 def ties_of(eqn: versions.Equation) -> list[Tie]:

@@ -39,6 +39,7 @@ REDUCTIONS = _names("argmax argmin reduce_and reduce_max reduce_min reduce_or re
 CUMULATIVE = _names("cumlogsumexp cummax cummin cumprod cumsum")
 MATRIX = _names("cholesky eig eigh lu qr svd triangular_solve tridiagonal_solve")
 SCATTERS = _names("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")
+POSITIONED = SCATTERS | _names("dynamic_slice dynamic_update_slice gather")
 WINDOWS = _names(
     "reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add select_and_scatter_add"
 )

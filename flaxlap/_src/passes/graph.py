@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 from flaxlap._src import errors, versions
+from flaxlap._src.algebra.einsum import Einsum
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.passes import families
 
@@ -64,6 +65,7 @@ class Value:
     varies: bool = False  # it may have derivatives by the inputs
     depends: bool = False  # on the inputs, if only as a mask or under stop_gradient
     constant: Callable[[], np.ndarray] | None = None  # its contents, if they follow from literals alone
+    origin: Hashable = dataclasses.field(default_factory=object)  # shared by equal lists of positions
 
     @property
     def shape(self) -> Shape:
@@ -90,6 +92,15 @@ class Value:
 
 def is_differentiable(x: object) -> bool:
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jnp.inexact)
+
+
+def _equations_within(eqn: versions.Equation, repeats: int) -> Iterator[tuple[versions.Equation, int]]:
+    yield eqn, repeats
+    for sub in versions.sub_jaxprs(eqn):
+        for inner in sub.jaxpr.eqns:
+            yield from _equations_within(
+                inner, repeats * (2 if eqn.primitive.name in ("scan", "while") else 1)
+            )
 
 
 class Form:
@@ -137,6 +148,13 @@ class Node:
         """The positions of the operands that are references."""
         return [i for i, x in enumerate(self.operands) if self.has_effects and versions.is_mutable(x.aval)]
 
+    def equations(self) -> Iterator[tuple[versions.Equation, int]]:
+        """At any depth, each with a guess at how often it runs."""
+        if self.body is None:
+            yield from _equations_within(self.source.equation, 1)
+        for inner in self.body.nodes if self.body else ():
+            yield from inner.equations()
+
     def apply(self, *values: jax.Array) -> Sequence[jax.Array]:
         with self.source.equation.ctx.manager:
             return self.function(*values)
@@ -144,6 +162,13 @@ class Node:
     def __repr__(self) -> str:
         steps = [repr(node) for node in self.body.active] if self.body else []
         return self.op.name + f"({', '.join(steps)})" * bool(steps)
+
+
+def einsum_of(node: Node) -> Einsum:
+    shapes = [x.shape for x in node.operands]
+    return Einsum.of(
+        node.params["dimension_numbers"], shapes, node.results[0].dtype, node.params["precision"]
+    )
 
 
 # Returns the node that is to take the place of the given one, or None.
@@ -218,6 +243,7 @@ class Graph:
                     stack.append((maker, follows))
         nodes = tuple(sorted({node for node, _ in seen}, key=self._positions.__getitem__))
         inside = {x for node in nodes for x in node.results}
+        assert inside.isdisjoint(inputs), "an input of a group must not be made in it"
         operands = tuple(dict.fromkeys(x for node in nodes for x in node.operands if x not in inside))
         body = Graph(operands, {}, nodes, root.results, root.results)
         read = tuple(x for x in operands if x in inputs or (not x.varies and x in body.wanted))

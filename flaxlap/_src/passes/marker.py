@@ -29,17 +29,24 @@ marker_p = Primitive("flaxlap_marker")
 marker_p.multiple_results = True
 
 
-def bind(jaxpr: versions.Jaxpr, args: Sequence[Any], mark: Mark) -> list[Any]:
+def bind(jaxpr: versions.Jaxpr, args: Sequence[jax.Array], mark: Mark) -> list[jax.Array]:
     """Evaluates `jaxpr` on `args`, under `mark`."""
     jaxpr, consts = versions.hoist_constants(versions.without_local_references(jaxpr))
     return marker_p.bind(*consts, *args, jaxpr=jaxpr, mark=dataclasses.replace(mark, closure=len(consts)))
 
 
-def _evaluate(*args: Any, jaxpr: versions.Jaxpr, mark: Mark) -> list[Any]:
+def _evaluate(*args: jax.Array, jaxpr: versions.Jaxpr, mark: Mark) -> list[jax.Array]:
     return versions.as_function(jaxpr)(*args)
 
 
-def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, jaxpr: Any, mark: Mark) -> tuple[Any, Any]:
+def _batch(
+    axis: versions.BatchAxis,
+    args: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    jaxpr: versions.Jaxpr,
+    mark: Mark,
+) -> tuple[list[jax.Array], Sequence[int | None]]:
     if all(dim is None for dim in dims) and not any(
         getattr(e, "name", None) == axis.name for e in jaxpr.effects
     ):
@@ -48,8 +55,8 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, jaxpr: Any, m
     # The rule must not hold `jaxpr`: JAX's caches would then keep each other's keys alive.
     expected = jaxpr.out_avals
 
-    def rule(varying: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
-        def one(*samples: Any) -> list[Any]:
+    def rule(varying: Sequence[bool], xs: Sequence[jax.Array]) -> list[jax.Array]:
+        def one(*samples: jax.Array) -> list[jax.Array]:
             results = mark.rule(varying, samples)
             staging.check_results(results, expected, mark.name, f"at {errors.source_line()}")
             return results
@@ -63,8 +70,8 @@ def _batch(axis: Any, args: Sequence[Any], dims: Sequence[Any], *, jaxpr: Any, m
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: versions.Jaxpr, mark: Mark) -> list[Any]:
     unknown = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
 
-    def of_unknown(*xs: Any) -> list[Any]:
-        return versions.as_function(jaxpr)(*(dict(zip(unknown, xs)).get(i, x) for i, x in enumerate(args)))
+    def of_unknown(*xs: jax.Array) -> list[jax.Array]:
+        return versions.as_function(jaxpr)(*versions.replaced(args, unknown, xs))
 
     pull = jax.linear_transpose(of_unknown, *(args[i].aval for i in unknown))
     pulled = dict(zip(unknown, pull([*map(ad.instantiate_zeros, cotangents)])))
@@ -80,11 +87,11 @@ ad.primitive_jvps[marker_p] = lambda x, t, *, jaxpr, mark: jvp_through(versions.
 ad.primitive_transposes[marker_p] = _transpose
 
 
-def with_jets(varying: Sequence[bool], args: Sequence[Any]) -> list[Any]:
+def with_jets(varying: Sequence[bool], args: Sequence[jax.Array]) -> list[staging.RuleJet | jax.Array]:
     return [staging.RuleJet(x) if varies else x for varies, x in zip(varying, args)]
 
 
-def flat_results(out: Any, expected: Any, name: str) -> list[Any]:
+def flat_results(out: object, expected: jax.tree_util.PyTreeDef, name: str) -> list[jax.Array]:
     """The leaves of what a rule returned, which must have the `expected` tree."""
     if out is NotImplemented:
         raise staging.Declined

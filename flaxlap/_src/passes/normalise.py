@@ -3,30 +3,32 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Literal
 from jax.extend.source_info_util import NameStack
 
-from flaxlap._src import versions
+from flaxlap._src import errors, versions
 from flaxlap._src.algebra.power import power
 from flaxlap._src.kernels.runtime.op import kernel_p
 from flaxlap._src.passes import families, staging, unpacking
+from flaxlap._src.passes.constants import Fold, Folded, Origins
 from flaxlap._src.passes.graph import Graph, Node, Source, Value, is_differentiable
 from flaxlap._src.passes.marker import marker_p
 from flaxlap._src.passes.recognise import determinant, patterns, softmax
-
-
-def _contents(node: Node) -> list[np.ndarray]:
-    return versions.on_host(node.function, *(x.constant() for x in node.operands if x.constant))
 
 
 def _stops_derivatives(name: str, operands: Sequence[Value]) -> bool:
     # sign(z) = z / |z| is smooth for complex z.
     flat = name in families.FLAT and not jnp.issubdtype(operands[0].dtype, jnp.complexfloating)
     return flat or name == "stop_gradient"
+
+
+def _top_k_by_gather(node: Node, x: jax.Array) -> list[jax.Array]:
+    positions = node.function(jax.lax.stop_gradient(x))[1]
+    return [jnp.take_along_axis(x, positions, node.params.get("axis", -1), "promise_in_bounds"), positions]
 
 
 class _Builder:
@@ -36,6 +38,7 @@ class _Builder:
         self.constants: dict[Value, jax.Array] = {}
         self.producers: dict[Value, Node] = {}
         self._seen: dict[Hashable, Sequence[Value]] = {}
+        self._origins = Origins()
 
     def constant(self, array: jax.Array, aval: versions.Type) -> Value:
         known = not isinstance(array, jax.core.Tracer) and not versions.is_mutable(aval)
@@ -67,22 +70,27 @@ class _Builder:
             jaxpr = jax.make_jaxpr(fn)(*(x.aval for x in args))
         return self.inline(jaxpr, args, source, source.names)
 
-    def _by_rule(
-        self, rule: staging.FlatRule, name: str, args: list[Value], at: Source
-    ) -> list[Value] | None:
-        jaxpr = staging.trace_rule(rule, name, args, at, self.session)
-        return jaxpr and self.inline(jaxpr, args, at, at.names)
-
     def _marked(self, source: Source, operands: list[Value]) -> list[Value]:
         mark, jaxpr = source.equation.params["mark"], source.equation.params["jaxpr"]
         names = source.names.extend(mark.path or mark.name)
         source = dataclasses.replace(source, names=names, layer=mark.path or source.layer or mark.name)
         # The rule cannot see the derivatives of what the call closed over.
+        args, ruled, rule = (
+            operands[mark.closure :],
+            dataclasses.replace(source, rule=f"{mark.name} rule"),
+            None,
+        )
         if not any(x.varies for x in operands[: mark.closure]):
-            ruled = dataclasses.replace(source, rule=f"{mark.name} rule")
-            if (results := self._by_rule(mark.rule, mark.name, operands[mark.closure :], ruled)) is not None:
-                return results
-        return self.inline(jaxpr, operands, dataclasses.replace(source, rule="primitives"), names)
+            rule = staging.trace_rule(mark.rule, mark.name, args, ruled, self.session)
+        if rule and self.session.can_use(rule):
+            return self.inline(rule, args, ruled, names)
+        results = self.inline(jaxpr, operands, dataclasses.replace(source, rule="primitives"), names)
+        if rule and not any(x.varies for x in results):
+            raise errors.UnsupportedError(
+                f"The rule for {mark.name} {source.where} does not reach these derivatives, and to JAX the "
+                "function itself is constant. Give it a `jax.custom_jvp` rule."
+            )
+        return results
 
     def _expanded(self, node: Node) -> Sequence[Value] | None:
         """The results of a node on varying operands, if simpler nodes or none at all can give them."""
@@ -90,9 +98,10 @@ class _Builder:
         if node.op is marker_p:
             return self._marked(source, operands)
         if rule := staging.primitive_rules.get(eqn.primitive):
-            name = f"`{node.op.name}`"
-            if (results := self._by_rule(functools.partial(rule, eqn), name, operands, source)) is not None:
-                return results
+            own = functools.partial(rule, eqn)
+            jaxpr = staging.trace_rule(own, f"`{node.op.name}`", operands, source, self.session)
+            if jaxpr and self.session.can_use(jaxpr):
+                return self.inline(jaxpr, operands, source, source.names)
         if node.op is kernel_p:
             return self._call(node.params["site"].reference, operands, source)
         if isinstance(node.op, staging.Staged) and node.params["session"] is not self.session:
@@ -100,13 +109,22 @@ class _Builder:
         calls = node.name in families.PLAIN_CALLS and not determinant.is_slogdet(node)
         if calls or softmax.is_library_softmax(node):
             return self.inline(versions.sub_jaxprs(eqn)[0], operands, source, source.names)
+        if node.name == "top_k":
+            return self._call(functools.partial(_top_k_by_gather, node), operands, source)
         if node.name == "select_n" and (case := operands[0].number) is not None:
             return [operands[1 + int(case)]]
         if found := unpacking.simplified(node, self.producers):
             return self._call(*found, source)
         return patterns.unchanged(node, self.producers)
 
+    def _folded(self, x: Value) -> Value:
+        is_computed = x in self.producers and jnp.issubdtype(x.dtype, jnp.integer)
+        return self.constant(cast(jax.Array, x.constant()), x.aval) if x.constant and is_computed else x
+
     def _equation(self, source: Source, operands: list[Value]) -> Sequence[Value]:
+        if source.equation.primitive.name in families.POSITIONED and any(x.varies for x in operands):
+            # XLA may round a fused `floor(i / n)` differently, so value and derivatives get the same array.
+            operands = [*map(self._folded, operands)]
         node = self._node(source, tuple(operands))
         if node.varying and (results := self._expanded(node)) is not None:
             return results
@@ -139,11 +157,12 @@ class _Builder:
             and node.name not in families.OF_THE_RUN
             and "axis_name" not in eqn.params
         )
-        contents = functools.cache(functools.partial(_contents, node))
+        fold = Fold(node.function, operands) if known else None
 
         def result(i: int, aval: versions.Type) -> Value:
-            constant = (lambda: contents()[i]) if known and not versions.varying_mesh_axes(aval) else None
-            return Value(aval, varies and is_differentiable(aval), depends, constant)
+            constant = Folded(fold, i) if fold and not versions.varying_mesh_axes(aval) else None
+            origin = self._origins.of(node, aval)
+            return Value(aval, varies and is_differentiable(aval), depends, constant, origin)
 
         return dataclasses.replace(node, results=tuple(result(i, y.aval) for i, y in enumerate(eqn.outvars)))
 

@@ -29,8 +29,14 @@ class Session:
     """One call of a transform. It tells nested ones apart."""
 
     def __init__(self, unusable: Sequence[str] = ()) -> None:
-        self.unusable = unusable  # a rule that needs one of these primitives gives way to its function
+        self._unusable = unusable
         self._has_warned = False
+
+    def can_use(self, rule: versions.Jaxpr) -> bool:
+        """A rule that needs one of the unusable primitives gives way to its function."""
+        return not self._unusable or not versions.holds(
+            versions.prune(versions.hoist_constants(rule)[0]), *self._unusable
+        )
 
     def warn_once(self, message: str) -> None:
         if not self._has_warned:
@@ -167,7 +173,4 @@ def trace_rule(
             "function, so the primitive rules ran in its place. Pass that value as an argument."
         )
         return None
-    needs_more = session.unusable and versions.holds(
-        versions.prune(versions.hoist_constants(jaxpr)[0]), *session.unusable
-    )
-    return None if needs_more else jaxpr
+    return jaxpr

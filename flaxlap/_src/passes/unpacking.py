@@ -12,9 +12,20 @@ from flaxlap._src.passes.graph import Node, Value
 Replacement = tuple[Callable[..., object], Sequence[Value]]
 
 
-def _slice_of_parts(node: Node, joined: Node) -> Replacement | None:
+def _parts(joined: Node, producers: Mapping[Value, Node]) -> list[Value]:
+    """Also those of a `concatenate` within it."""
+    parts, waiting = [], [*reversed(joined.operands)]
+    while waiting:
+        inner = producers.get(x := waiting.pop())
+        if inner and inner.name == "concatenate" and inner.params == joined.params and x.varies and x.size:
+            waiting += reversed(inner.operands)
+        else:
+            parts.append(x)
+    return parts
+
+
+def _slice_of_parts(node: Node, axis: int, parts: Sequence[Value]) -> Replacement | None:
     """If the slice lies within one part, or takes some whole parts."""
-    axis, parts = joined.params["dimension"], joined.operands
     starts, stops = (list(node.params[name]) for name in ("start_indices", "limit_indices"))
     edges = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
     met = [i for i in range(len(parts)) if edges[i] < stops[axis] and edges[i + 1] > starts[axis]]
@@ -33,7 +44,8 @@ def simplified(node: Node, producers: Mapping[Value, Node]) -> Replacement | Non
     if not joined or joined.name != "concatenate":
         return None
     if node.name == "slice":
-        return _slice_of_parts(node, joined)
+        axis, levels = joined.params["dimension"], (_parts(joined, producers), joined.operands)
+        return next(filter(None, (_slice_of_parts(node, axis, parts) for parts in levels)), None)
     if node.name not in ("split", "unstack") or axis != joined.params["dimension"]:
         return None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import errors
+from flaxlap._src import errors, versions
 from flaxlap._src.algebra.jet import JetArray, derivatives_of, is_jet
 from flaxlap._src.algebra.span import Span
 from flaxlap._src.interpret.context import Call, Result, Rules, rule_for
@@ -65,7 +65,7 @@ class Differentiable:
         varying = [jnp.asarray(self.results[i]) for i in self.varying]
         jets = push_forward(tangents_of, self.call.jets, varying, ties, self.call.context.metric, curvature)
         _warn_if_widened(self.call, jets)
-        return [dict(zip(self.varying, jets)).get(i, y) for i, y in enumerate(self.results)]
+        return versions.replaced(self.results, self.varying, jets)
 
 
 def no_derivative(call: Call, cause: Exception) -> errors.UnsupportedError:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from flaxlap._src import tuning, versions
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, linear
+from flaxlap._src.algebra.jet import JetArray, Operand, linear
 from flaxlap._src.algebra.metric import Diagonal
 from flaxlap._src.algebra.span import Span
 from flaxlap._src.interpret import interpreter
@@ -19,7 +19,9 @@ from flaxlap._src.kernels.fused import fused
 def _mapped(fn: Callable[[jax.Array], jax.Array], xs: Sequence[Operand]) -> list[Operand]:
     """With `fn` applied to each array, always in the same order."""
     return [
-        JetArray(fn(x.value), x.jacobian.map_data(fn), linear(fn, x.laplacian)) if is_jet(x) else fn(x)
+        JetArray(fn(x.value), x.jacobian.map_data(fn), linear(fn, x.laplacian))
+        if isinstance(x, JetArray)
+        else fn(x)
         for x in xs
     ]
 

@@ -213,7 +213,7 @@ def jvp_through(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequen
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, (ad.Zero, SymbolicZero))]
 
     def of_moving(*xs: Any) -> Any:
-        return fn(*(dict(zip(moving, xs)).get(i, x) for i, x in enumerate(primals)))
+        return fn(*versions.replaced(primals, moving, xs))
 
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
@@ -227,7 +227,7 @@ def pull_back(
     """The cotangents of the moving operands, from those of some results."""
 
     def chosen(*xs: jax.Array) -> list[jax.Array]:
-        results = fn(*(dict(zip(moving, xs)).get(i, x) for i, x in enumerate(primals)))
+        results = fn(*versions.replaced(primals, moving, xs))
         return [results[i] for i in cotangents]
 
     return list(jax.vjp(chosen, *(primals[i] for i in moving))[1]([*cotangents.values()]))

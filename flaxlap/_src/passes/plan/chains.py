@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, tuning, versions
 from flaxlap._src.passes import axes, families, staging
 from flaxlap._src.passes.graph import Form, Graph, Matcher, Node, Value
 
@@ -28,7 +29,7 @@ class Picked(Form):
     gather: Node
 
 
-def _second_derivative(node: Node) -> versions.Jaxpr | None:
+def second_derivative(node: Node) -> versions.Jaxpr | None:
     """Of a `custom_jvp` function that is real and elementwise; None for any other."""
     (like, *others), varying = node.results, [i for i, x in enumerate(node.operands) if x.varies]
     alike = all((x.shape, x.dtype) == (like.shape, like.dtype) for x in node.varying)
@@ -43,7 +44,7 @@ def _second_derivative(node: Node) -> versions.Jaxpr | None:
     def both(
         operands: Sequence[jax.Array], x: list[jax.Array], u: list[jax.Array], v: list[jax.Array]
     ) -> object:
-        fn = lambda *y: node.apply(*(dict(zip(varying, y)).get(i, c) for i, c in enumerate(operands)))
+        fn = lambda *y: node.apply(*versions.replaced(operands, varying, y))
         return jax.jvp(lambda y: jax.jvp(fn, y, v)[1], [x], [u])
 
     try:
@@ -53,11 +54,31 @@ def _second_derivative(node: Node) -> versions.Jaxpr | None:
     ties = axes.ties_through(program, constants=len(node.operands))
     tied = [tie[0] for tie in ties if tie[-2] is not None and {*tie} <= {tie[0], None}]
     elementwise = all(axis in tied for axis, size in enumerate(like.shape) if size > 1)
+    elementwise = elementwise and not any(map(axes.communicates, versions.equations(program)))
     return program if elementwise and not versions.holds(program, "custom_lin") else None
 
 
+def _long_and_shared(graph: Graph, steps: Collection[Node], ends: set[Value]) -> set[Value]:
+    """Where to cut a recurrence that feeds many chains, each of which would repeat all of it."""
+    fed: dict[Value, set[Value]] = {}  # up to two of the ends that a value leads to
+    for node in reversed([*steps]):
+        y = node.results[0]
+        later = {end for r in graph.readers[y] if r and r in steps for end in fed[r.results[0]]}
+        fed[y] = {y} if y in ends else {*itertools.islice(later, 2)}
+    lengths: dict[Value, int] = {}
+    cuts = set()
+    for node in steps:
+        y = node.results[0]
+        length = 1 + max(lengths.get(x, 0) for x in node.varying)
+        if len(fed[y]) > 1 and length > tuning.MAX_SHARED_STEPS:
+            cuts.add(y)
+        elif y not in ends:
+            lengths[y] = length
+    return cuts
+
+
 def matcher(graph: Graph) -> Matcher:
-    derivative = functools.cache(_second_derivative)
+    derivative = functools.cache(second_derivative)
 
     def is_step(node: Node) -> bool:
         if node.name == "custom_jvp_call":
@@ -75,7 +96,8 @@ def matcher(graph: Graph) -> Matcher:
 
     # What some other node reads exists in full anyway, so later steps start from there.
     longest = find_bases(set())
-    bases = find_bases({x for x, readers in graph.readers.items() if not readers <= longest.keys()})
+    ends = {x for x, readers in graph.readers.items() if not readers <= longest.keys()}
+    bases = find_bases(ends | _long_and_shared(graph, find_bases(ends), ends))
 
     def match(graph: Graph, node: Node) -> Node | None:
         if node not in bases:

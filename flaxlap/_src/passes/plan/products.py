@@ -8,8 +8,7 @@ from flaxlap._src.algebra.einsum import Einsum, Labels
 from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.passes import axes
-from flaxlap._src.passes.graph import Form, Graph, Node, Value
-from flaxlap._src.passes.recognise.attention import einsum_of
+from flaxlap._src.passes.graph import Form, Graph, Node, Value, einsum_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,24 +54,45 @@ def _repeats_rows(node: Node) -> bool:
     return bool(positions.constant) and keeps_rows and y.size > x.size
 
 
-def _parts(graph: Graph, x: Value, shape: Shape, start: int = 0) -> Iterator[Part]:
-    node = graph.made_by(x, "concatenate", "broadcast_in_dim", "tile", "gather")
+def _repeated(node: Node, shape: Shape) -> Shape | None:
+    """The shape of what a broadcast repeats, at the rank of `shape`, if it repeats whole rows."""
+    (y,), (x,) = node.operands, node.results
     places = [*range(len(shape) - x.ndim, len(shape))]
-    if node and node.name == "concatenate" and node.params["dimension"] == x.ndim - 1:
-        for part in node.operands:
-            yield from _parts(graph, part, (*shape[:-1], part.shape[-1]), start)
-            start += part.shape[-1]
-        return
-    if node and node.name in ("broadcast_in_dim", "tile") and shape[len(shape) - x.ndim :] == x.shape:
-        (y,) = node.operands
-        own = [places[a] for a in node.params.get("broadcast_dimensions", range(y.ndim))]
-        sizes = tuple(dict(zip(own, y.shape)).get(axis, 1) for axis in range(len(shape)))
-        repeats = all(n in (1, m) for n, m in zip(sizes, shape))
-        if repeats and own == sorted(own) and own[-1:] == places[-1:] and sizes[-1] == shape[-1]:
-            yield from _parts(graph, y, sizes, start)
-            return
-    if shape[-1]:
-        yield Part(x, shape, start, node if node and node.name == "gather" and _repeats_rows(node) else None)
+    own = [places[a] for a in node.params.get("broadcast_dimensions", range(y.ndim))]
+    sizes = tuple(dict(zip(own, y.shape)).get(axis, 1) for axis in range(len(shape)))
+    repeats = shape[len(shape) - x.ndim :] == x.shape and all(n in (1, m) for n, m in zip(sizes, shape))
+    in_order = own == sorted(own) and own[-1:] == places[-1:] and sizes[-1] == shape[-1]
+    return sizes if repeats and in_order else None
+
+
+def _parts(graph: Graph, whole: Value) -> Iterator[Part]:
+    waiting, start = [(whole, whole.shape)], 0
+    while waiting:
+        x, shape = waiting.pop()
+        node = graph.made_by(x, "concatenate", "broadcast_in_dim", "tile", "gather")
+        if node and node.name == "concatenate" and node.params["dimension"] == x.ndim - 1:
+            waiting += [(part, (*shape[:-1], part.shape[-1])) for part in reversed(node.operands)]
+        elif node and node.name in ("broadcast_in_dim", "tile") and (sizes := _repeated(node, shape)):
+            waiting.append((node.operands[0], sizes))
+        elif shape[-1]:
+            yield Part(
+                x, shape, start, node if node and node.name == "gather" and _repeats_rows(node) else None
+            )
+            start += shape[-1]
+
+
+def _apart(graph: Graph, whole: Value) -> tuple[Part, ...]:
+    """A group cannot both be given a value and make it, so a gather whose source is taken apart stays out."""
+    parts = [*_parts(graph, whole)]
+    opened, waiting = set(), [whole]
+    while waiting:
+        x = waiting.pop()
+        if x not in opened and not any(x is part.value for part in parts) and (node := graph.producer(x)):
+            opened.add(x)
+            waiting += node.varying
+    parts = [dataclasses.replace(p, gather=None) if p.origin in opened else p for p in parts]
+    made = {part.value for part in parts if part.gather}
+    return tuple(dataclasses.replace(p, gather=None) if p.origin in made else p for p in parts)
 
 
 def linear_side(node: Node) -> int | None:
@@ -93,6 +113,8 @@ def _trilinear(graph: Graph, outer: Multilinear) -> Multilinear | None:
         order = (transpose := graph.made_by(x, "transpose", alone=True)) and transpose.params["permutation"]
         node = graph.made_by(transpose.operands[0] if transpose else x, "dot_general", alone=True)
         if not node or linear_side(node) is not None or any(2 * y.size > x.size for y in node.varying):
+            continue
+        if outer.factors[1 - side][0] in (x, *node.results):
             continue
         inner = einsum_of(node).transposed(order or range(x.ndim))
         names = {label: ("inner", label) for label in inner.sizes} | dict(zip(inner.out, labels))
@@ -122,5 +144,5 @@ def match(graph: Graph, root: Node) -> Node | None:
     is_last = product.labels[side][-1:] == [
         label for label in product.labels[side] if label not in product.out
     ]
-    parts = tuple(_parts(graph, x, x.shape)) if is_last else (Part(x, x.shape, 0, None),)
+    parts = _apart(graph, x) if is_last else (Part(x, x.shape, 0, None),)
     return graph.group(Linear(node, x, parts), node, [part.origin for part in parts if part.value.varies])

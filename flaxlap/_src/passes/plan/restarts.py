@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 
 import numpy as np
 
-from flaxlap._src import tuning, versions
+from flaxlap._src import tuning
+from flaxlap._src.passes import axes
 from flaxlap._src.passes.graph import Form, Graph, Node, Value
 
 # Candidates within candidates, so that the search is linear.
@@ -38,27 +38,6 @@ class _Candidate:
 _Path = tuple[_Candidate, ...]
 
 
-def _equations(node: Node) -> Iterator[tuple[versions.Equation, int]]:
-    """At any depth, each with a guess at how often it runs."""
-
-    def within(eqn: versions.Equation, repeats: int) -> Iterator[tuple[versions.Equation, int]]:
-        yield eqn, repeats
-        for sub in versions.sub_jaxprs(eqn):
-            for inner in sub.jaxpr.eqns:
-                yield from within(inner, repeats * (2 if eqn.primitive.name in ("scan", "while") else 1))
-
-    if node.body is None:
-        yield from within(node.source.equation, 1)
-    for inner in node.body.nodes if node.body else ():
-        yield from _equations(inner)
-
-
-def _communicates(eqn: versions.Equation) -> bool:
-    """After a restart, slots mean something else on each device or sample, so they cannot be exchanged."""
-    named = any(not isinstance(axis, (int, np.integer)) for axis in eqn.params.get("axes", ()))
-    return (named and eqn.primitive.name != "pvary") or "axis_name" in eqn.params
-
-
 def _common(a: _Path, b: _Path) -> _Path:
     return tuple(x for x, y in zip(a, b) if x is y)
 
@@ -72,12 +51,13 @@ def _survey(graph: Graph, limit: float) -> tuple[dict[Node, _Path], dict[Value, 
         for x in node.varying:
             for candidate in values.get(x, ())[len(path) :]:
                 candidate.exits.add(x)
-        for eqn, repeats in _equations(node) if path else ():
+        for eqn, repeats in node.equations() if path else ():
             for candidate in path:
                 candidate.products += repeats * (
                     eqn.primitive.name in ("dot_general", "conv_general_dilated")
                 )
-                candidate.communicates |= _communicates(eqn)
+                # After a restart, slots mean something else on each device, so they cannot be exchanged.
+                candidate.communicates |= axes.communicates(eqn)
         # After a product, a NaN in the Jacobian is in all of a slot, so the new metric spreads none.
         if node.name == "<linear>" and (y := node.results[0]).dtype in (np.float32, np.float64):
             is_narrow = y.size == y.shape[-1] <= limit

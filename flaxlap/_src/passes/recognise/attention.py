@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from flaxlap._src.algebra.einsum import Einsum, Label
-from flaxlap._src.passes.graph import Form, Graph, Node, Value
+from flaxlap._src.passes.graph import Form, Graph, Node, Value, einsum_of
 from flaxlap._src.passes.recognise.patterns import before_broadcast, only_changes_ones
 from flaxlap._src.passes.recognise.softmax import Softmax
 
@@ -75,13 +75,6 @@ class Attention(Form):
     value: Labelled
     scores: Scores
     is_planned = False
-
-
-def einsum_of(node: Node) -> Einsum:
-    shapes = [x.shape for x in node.operands]
-    return Einsum.of(
-        node.params["dimension_numbers"], shapes, node.results[0].dtype, node.params["precision"]
-    )
 
 
 def _read_scores(

@@ -37,6 +37,7 @@ class _Symbol(NamedTuple):
 
     power: int
     axes: tuple[int, ...] = ()
+    constant: int = 0  # tells such constants apart
 
 
 _Polynomial = dict[tuple[_Symbol, ...], float]
@@ -87,7 +88,7 @@ def _expand(
         return {(_X,): 1}
     if not value.varies:
         along = tuple(label for label in labels if label is not None)
-        return {(_Symbol(0, along),): 1} if (number := value.number) is None else {(): number}
+        return {(_Symbol(0, along, id(value)),): 1} if (number := value.number) is None else {(): number}
     if value is x or not steps or not (node := graph.producer(value)) or node.varying[0].dtype != x.dtype:
         raise _NoMatch
     if node.name == "reduce_sum":
@@ -95,6 +96,14 @@ def _expand(
         if y.shape != x.shape or not axes or labels != kept_axes(x, axes):
             raise _NoMatch
         return _collected(_summed(_expand(graph, y, range(x.ndim), x, steps - 1), x, axes))
+    if node.name == "dot_general":
+        (summed, others), (batch, other_batch) = node.params["dimension_numbers"]
+        axes, alike = tuple(sorted(summed)), all(y.shape == x.shape for y in node.operands)
+        is_inner = (summed, batch) == (others, other_batch) and [*batch] == sorted({*range(x.ndim)} - {*axes})
+        if not (alike and axes and is_inner and labels == kept_axes(x, axes)):
+            raise _NoMatch
+        a, b = (_expand(graph, y, range(x.ndim), x, steps - 1) for y in node.operands)
+        return _collected(_summed(_times(a, b), x, axes))
     if node.name not in ("add", "sub", "mul", "div", "neg", "max") and _exponent(node) != 2:
         raise _NoMatch
     parts = [_expand(graph, y, labels, x, steps - 1) for y in node.operands]
@@ -112,7 +121,7 @@ def _expand(
         raise _NoMatch
     if node.name in ("neg", "div"):
         return _times(a, {(): 1 / b[()] if node.name == "div" else -1})
-    return _times(a, b)
+    return _times(a, b if node.name == "mul" else a)
 
 
 def _equal(a: _Polynomial, b: _Polynomial, x: Value) -> bool:
@@ -189,14 +198,10 @@ def match(graph: Graph, root: Node) -> Node | None:
         return None
     axes = range(len(shape))
     # Constant factors that come after the norm join it, unless the plain norm is needed too.
-    for value, _, power in _factors(graph, root.results[0], axes, 1):
-        if (
-            power != 1
-            or value.shape != shape
-            or (len(graph.readers[value]) > 1 and value is not root.results[0])
-        ):
-            return None
-    node = graph.made_by(value, "mul", "div")
+    scaled = [*_factors(graph, root.results[0], axes, 1)]
+    if any(power != 1 or x.shape != shape or len(graph.readers[x]) > 1 for x, _, power in scaled[1:]):
+        return None
+    node = graph.made_by(scaled[-1][0], "mul", "div")
     if not node or len(node.varying) != 2:
         return None
     powers = 1, 1 if node.name == "mul" else -1

@@ -1,0 +1,70 @@
+"""What the first pass can tell of a value's contents: the numbers themselves, or that it equals another."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from flaxlap._src import versions
+from flaxlap._src.passes import families
+from flaxlap._src.passes.graph import Node, Value
+
+
+@dataclasses.dataclass(eq=False)
+class Fold:
+    """A node on constants. It is computed when first asked for."""
+
+    function: Callable[..., Sequence[jax.Array]]
+    operands: Sequence[Value]
+    contents: list[np.ndarray] | None = None
+
+    def compute(self) -> list[np.ndarray]:
+        waiting = [self]  # a chain of constants may be longer than Python's stack
+        while self.contents is None:
+            constants = [x.constant for x in waiting[-1].operands if x.constant]
+            if earlier := [c.fold for c in constants if isinstance(c, Folded) and c.fold.contents is None]:
+                waiting += earlier
+            elif (fold := waiting.pop()).contents is None:
+                fold.contents = versions.on_host(fold.function, *(constant() for constant in constants))
+        return self.contents
+
+
+@dataclasses.dataclass(frozen=True)
+class Folded:
+    fold: Fold
+    result: int
+
+    def __call__(self) -> np.ndarray:
+        return self.fold.compute()[self.result]
+
+
+class Origins:
+    """Names arrays of integers by how they were made, apart from their shape.
+
+    Each `x[table]` wraps the negative positions anew, yet all such gathers pick the same rows.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, object] = {}
+
+    def of(self, node: Node, result: versions.Type) -> Hashable:
+        if not node.operands or not all(_is_whole(x) for x in [result, *(x.aval for x in node.operands)]):
+            return object()
+        x, order = node.operands[0], [*node.params.get("broadcast_dimensions", ())]
+        if node.name in ("broadcast_in_dim", "reshape", "squeeze"):
+            in_order = order == sorted(order) and not (node.name == "reshape" and node.params["dimensions"])
+            return _origin(x) if x.size == 1 or (in_order and x.size == result.size) else object()
+        if node.name not in families.POINTWISE or any(x.size not in (1, result.size) for x in node.operands):
+            return object()
+        return self._seen.setdefault((node.name, result.dtype, *map(_origin, node.operands)), object())
+
+
+def _is_whole(aval: versions.Type) -> bool:
+    return hasattr(aval, "dtype") and any(jnp.issubdtype(aval.dtype, kind) for kind in (jnp.integer, bool))
+
+
+def _origin(x: Value) -> Hashable:
+    is_literal = x.constant and x.size == 1 and not isinstance(x.constant, Folded)
+    return (x.dtype, x.constant().item()) if x.constant and is_literal else x.origin
