@@ -263,7 +263,8 @@ def test_kernel_that_is_not_linear_is_generic_with_one_warning():
 
     with pytest.warns(flaxlap.EfficiencyWarning, match="67% .*: kernel is read by `integer_pow`") as caught:
         assert_exact(Squared(2, 3, **WIDE), X, "scale_and_shift generic", diagonal)
-    assert len([w for w in caught if w.category is flaxlap.EfficiencyWarning]) == 1
+    (warning,) = [w for w in caught if w.category is flaxlap.EfficiencyWarning]
+    assert f"blocks_test.py:{Squared.__call__.__code__.co_firstlineno + 1}" in str(warning.message)
 
 
 def test_manual_tag():

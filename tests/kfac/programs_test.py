@@ -149,6 +149,12 @@ def test_merge():
     assert blocks(flaxlap.nn.Merge(2, 2, rngs=nnx.Rngs(0)), X, fn=fn) == {("tensor",): "dense"}
 
 
+def test_warning_names_the_line_that_called_a_jitted_function():
+    fn = lambda w, x: x @ jnp.where(np.tri(4, dtype=bool), w, 0)
+    with pytest.warns(flaxlap.EfficiencyWarning, match=f"programs_test.py:{fn.__code__.co_firstlineno}\\b"):
+        scale_by_kfac(normal(4, 4), X, fn=fn, damping=DAMPING)
+
+
 def test_no_factor_is_out_of_all_proportion():
     fn = lambda w, x: jnp.einsum("ij,ij", jnp.outer(x, x), w)
     with pytest.warns(flaxlap.EfficiencyWarning, match="would need a factor of order 10000"):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import errors
+from flaxlap._src import errors, versions
 from flaxlap._src.optimizers.layers import blocks, products, views
 from flaxlap._src.optimizers.layers.blocks import Block
 from flaxlap._src.optimizers.layers.graph import Graph, Node, Value
@@ -203,6 +203,11 @@ def find_layers(graph: Graph) -> list[Layer]:
     return layers
 
 
+def _source_line(node: Node) -> str:
+    frames = (frame for eqn in (node.eqn, *node.callers) for frame in versions.frames_within_trace(eqn))
+    return errors.source_line(errors.without_plumbing(frames))
+
+
 def obstacle(graph: Graph, layers: Sequence[Layer], param: int) -> str | None:
     """What else the parameter does than to scale or shift; None if it does nothing else."""
     kernels = {(use.product.node, use.product.kernel) for layer in layers for use in layer.uses}
@@ -214,7 +219,7 @@ def obstacle(graph: Graph, layers: Sequence[Layer], param: int) -> str | None:
             if node in visited or (node, value) in kernels or node.name in ("tag", "stop_gradient"):
                 continue
             if node.name not in (*_ARITHMETIC, *views.MOVES):
-                return f"is read by `{node.eqn.primitive.name}` at {errors.source_line(node.eqn.source_info)}"
+                return f"is read by `{node.eqn.primitive.name}` at {_source_line(node)}"
             visited.add(node)
             if node.name in views.MOVES or node.outputs[0] not in graph.per_sample:
                 pending += node.outputs

@@ -38,6 +38,7 @@ class Node:
     within: tuple["Node", ...]  # the loops and branches around it
     outputs: list[Value] = dataclasses.field(default_factory=list)
     bodies: list[Body] = dataclasses.field(default_factory=list)
+    callers: list[versions.Equation] = dataclasses.field(default_factory=list)  # inlined; innermost first
 
     @property
     def needs(self) -> list[Value]:
@@ -104,7 +105,11 @@ def _add(
         reference = jax.make_jaxpr(eqn.params["site"].reference)(*(x.aval for x in args))
         return _inline(reference, args, nodes, within)
     if node.name in _CALLS or primitive is primitives.remat_p or primitive.name == "flaxlap_marker":
-        return _inline(versions.sub_jaxprs(eqn)[0], args, nodes, within)
+        first = len(nodes)
+        results = _inline(versions.sub_jaxprs(eqn)[0], args, nodes, within)
+        for inner in nodes[first:]:
+            inner.callers.append(eqn)
+        return results
     if node.name == "scan":
         return _scan(node, nodes)
     if node.name == "cond" and eqn.params.get("branches_platforms") is None:
