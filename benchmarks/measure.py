@@ -83,10 +83,13 @@ class Compiled:
 def build(method: Callable[..., Any], workload: Workload) -> Compiled:
     """The parameters are arguments of the program, as they are in training."""
     graph, state = nnx.split(workload.model)
-    args = (state, workload.x, workload.weights)
+    return compiled(lambda s, x, w: method(nnx.merge(graph, s), x, w), state, workload.x, workload.weights)
+
+
+def compiled(fn: Callable[..., Any], *args: Any) -> Compiled:
     start = time.perf_counter()
     with jax.default_matmul_precision("highest"):  # flaxlap's default; the peers get the same
-        program = jax.jit(lambda s, x, w: method(nnx.merge(graph, s), x, w)).lower(*args).compile()
+        program = jax.jit(fn).lower(*args).compile()
     seconds = time.perf_counter() - start
     analysis: Any = program.memory_analysis()
     return Compiled(lambda: jax.block_until_ready(program(*args)), seconds, analysis.temp_size_in_bytes)

@@ -15,11 +15,12 @@ from flaxlap._src.transform.check_rule import check_rule
 from flaxlap._src.transform.derivatives import derivatives
 from flaxlap._src.transform.explain import explain
 from flaxlap._src.transform.laplacian import Jet, forward_laplacian
-from flaxlap._src.transform.weights import LowRank
+from flaxlap._src.transform.weights import BlockDiagonal, LowRank
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockDiagonal",
     "EfficiencyWarning",
     "Error",
     "Jet",

@@ -4,6 +4,7 @@ import re
 import jax
 import pytest
 
+from flaxlap._src.algebra.sparse import Sparse
 from flaxlap._src.interpret import interpreter
 from flaxlap._src.kernels.runtime import library
 from flaxlap._src.passes import staging
@@ -23,6 +24,12 @@ def promotion(of_dtypes, of_ranks):
 # All passes and rules run as for a user who allows no implicit promotion. The tests' own models may use it.
 interpreter.run = promotion("strict", "raise")(interpreter.run)
 staging.trace_rule = promotion("standard", "allow")(staging.trace_rule)
+
+
+@pytest.fixture
+def sparse_stays_sparse(monkeypatch):
+    """At the sizes of these tests, a sparse W would be stored in full."""
+    monkeypatch.setattr(Sparse, "cheapest", lambda self: self)
 
 
 def pytest_configure(config):

@@ -45,6 +45,11 @@ MISTAKES = {
     "weights_tree": (lambda: lap(lambda p: p["a"], weights={"b": 1.0})({"a": X}), ValueError, "pytree"),
     "weights_complex": (lambda: lap(jnp.sin, weights=1j * X)(X), TypeError, "real"),
     "weights_text": (lambda: lap(jnp.sin, weights="identity")(X), TypeError, "real"),
+    "block_shape": (
+        lambda: lap(jnp.sin, weights=flaxlap.BlockDiagonal(np.ones((1, 2, 3))))(X),
+        ValueError,
+        "N d",
+    ),
     "low_rank_shape": (lambda: lap(jnp.sin, weights=flaxlap.LowRank(X))(X), ValueError, "LowRank"),
     "sparse_shape": (lambda: lap(jnp.sin, weights=sparse.eye(3))(X), ValueError, "sparse"),
     "no_derivative": (lambda: lap(opaque)(X), NotImplementedError, "(?s)pure_callback.*custom_laplacian"),

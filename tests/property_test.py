@@ -5,6 +5,8 @@ import os
 import hypothesis
 import jax.numpy as jnp
 import numpy as np
+import pytest
+import scipy.linalg
 from hypothesis import strategies as st
 from jax.experimental import sparse
 
@@ -20,11 +22,13 @@ steps = st.tuples(
 def weights_of(form, x, seed):
     full = normal(seed, x.size, x.size)
     thin = full * (normal(seed + 1, x.size, x.size) > 0.5)
+    blocks = normal(seed, x.size // x.shape[-1], x.shape[-1], x.shape[-1])
     return {
         "identity": lambda: (None, None),
         "diagonal": lambda: (full[0].reshape(x.shape), np.diag(full[0])),
         "full": lambda: (full, full),
         "low_rank": lambda: (flaxlap.LowRank(full[:, :2]), full[:, :2] @ full[:, :2].T),
+        "blocks": lambda: (flaxlap.BlockDiagonal(blocks), scipy.linalg.block_diag(*blocks)),
         "sparse": lambda: (
             sparse.BCOO((thin[thin != 0], jnp.asarray(np.argwhere(thin))), shape=thin.shape),
             thin,
@@ -44,11 +48,12 @@ def programs(share):
     return lambda test: hypothesis.seed(int(os.environ.get("FLAXLAP_SEED", "0")))(settings(test))
 
 
+@pytest.mark.usefixtures("sparse_stays_sparse")
 @programs(1)
 @hypothesis.given(
     steps=st.lists(steps, min_size=2, max_size=5),
     shape=st.lists(st.integers(1, 4), min_size=1, max_size=3).filter(lambda shape: 2 <= np.prod(shape) <= 18),
-    form=st.sampled_from(["identity", "diagonal", "full", "low_rank", "sparse"]),
+    form=st.sampled_from(["identity", "diagonal", "full", "low_rank", "blocks", "sparse"]),
     seed=st.integers(0, 2**16),
 )
 def test_random_program(steps, shape, form, seed):

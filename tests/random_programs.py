@@ -287,6 +287,27 @@ def messages(rng, x, y):
 
 
 @step
+def neighbours(rng, x, y):
+    """Messages along traced positions, which may repeat, be negative or be out of range."""
+    count, mode = int(rng.integers(3, 9)), pick(rng, ["clip", "fill"])
+    h = jnp.sin(fitted(x, (count, pick(rng, [1, 2]))))
+    h = jnp.tanh(h @ rng.normal(size=(h.shape[1], pick(rng, [2, 8]))))
+    traced = lambda *shape: (
+        (
+            positions(rng, y, 99, math.prod(shape)) + jnp.arange(math.prod(shape)) + (y.ravel()[0] > 0.1)
+        ).reshape(shape)
+        % (count + 2)
+        - 1
+    )
+    take = lambda h, at: h.at[at].get(mode=mode, fill_value=0.3)
+    if rng.random() < 0.5:
+        return h + jnp.sin(take(h, traced(count, 2)) * h[:, None]).sum(1)
+    to, source = traced(2, int(rng.integers(1, count + 3)))
+    base = pick(rng, [h, jnp.zeros_like(h)])
+    return base.at[to].add(jnp.sin(take(h, source) - pick(rng, [0, take(h, to)])), mode=mode)
+
+
+@step
 def window(rng, x, y):
     rows = x.reshape(1, 1, -1)
     if rng.random() < 0.5:

@@ -1,5 +1,7 @@
 """Pins what makes the benchmarks fast: Jacobian widths, operation counts and fusions. Nothing is timed."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -128,3 +130,24 @@ def test_psiformer_kernels_equal_xla():
         lambda x: [jax.vmap(flaxlap.forward_laplacian(model, kernels=k))(x) for k in ("auto", "xla")]
     )
     assert_close(*both(normal(0, 2, 4, 3)))
+
+
+def test_small_sparse_weights_cost_what_dense_ones_do():
+    fn = lambda x: jax.nn.softmax(x @ x.T) @ jnp.sin(x)
+    x, matrix = normal(0, 6, 3), normal(1, 18, 18) * (normal(2, 18, 18) > 1)
+    plans = [
+        [row.plan for row in flaxlap.explain(fn, x, weights=w).rows]
+        for w in (matrix, sparse.BCOO.fromdense(matrix))
+    ]
+    assert plans[0] == plans[1]
+    assert_matches_oracle(fn, x, weights=sparse.BCOO.fromdense(matrix), matrix=matrix)
+
+
+def test_large_grid_traces_in_little_memory():
+    grid = lambda axes: jnp.einsum("ir,jr,kr->ijk", *(jnp.tanh(a[:, None] * normal(0, 8)) for a in axes))
+    tracemalloc.start()
+    try:
+        jax.eval_shape(flaxlap.forward_laplacian(grid), np.ones((3, 64)))
+        assert tracemalloc.get_traced_memory()[1] < 64**3 * 150
+    finally:
+        tracemalloc.stop()

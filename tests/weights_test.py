@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 from jax.experimental import sparse
 
 import flaxlap
@@ -10,7 +11,8 @@ from tests.oracle import assert_close, assert_matches_oracle, indefinite, nested
 X = normal(0, 4, 3)
 FULL = indefinite(X)
 THIN = FULL * (normal(1, 12, 12) > 0.6)
-FACTOR = normal(2, 12, 2)
+FACTOR, BLOCKS = normal(2, 12, 2), normal(6, 4, 3, 3)
+pytestmark = pytest.mark.usefixtures("sparse_stays_sparse")
 
 
 def model(r):
@@ -36,6 +38,11 @@ FORMS = {
     "singular": lambda: (np.ones((12, 12), int), np.ones((12, 12))),
     "low_rank": lambda: (flaxlap.LowRank(FACTOR), FACTOR @ FACTOR.T),
     "high_rank": lambda: (flaxlap.LowRank(FULL), FULL @ FULL.T),
+    "blocks": lambda: (flaxlap.BlockDiagonal(BLOCKS), scipy.linalg.block_diag(*BLOCKS)),
+    "blocks_across_rows": lambda: (
+        flaxlap.BlockDiagonal(b := normal(6, 3, 4, 4)),
+        scipy.linalg.block_diag(*b),
+    ),
     "bcoo": lambda: (sparse.BCOO.fromdense(THIN), THIN),
     "bcoo_by_rows": lambda: (sparse.BCOO.fromdense(THIN, n_batch=1), THIN),
     "bcsr": lambda: (sparse.BCSR.fromdense(THIN), THIN),
@@ -60,7 +67,7 @@ def test_traced_weights(form, hessians):
     assert_close(jet.laplacian, traces(hessians, matrix))
 
 
-@pytest.mark.parametrize("form", ["per_coordinate", "matrix", "low_rank", "bcoo"])
+@pytest.mark.parametrize("form", ["per_coordinate", "matrix", "low_rank", "blocks", "bcoo"])
 def test_weights_for_each_sample(form, hessians):
     weights, matrix = FORMS[form]()
     doubled = jax.tree.map(
@@ -248,3 +255,27 @@ def symmetric(size):
 def test_sparse_weights_mean_their_todense(layout):
     both = lambda w: (quadratic_trace(w), jnp.sum(w.todense() * symmetric(w.shape[0])))
     assert_close(*jax.jit(both)(LAYOUTS[layout]()))
+
+
+def test_blocks_are_differentiable_where_eigenvalues_meet():
+    fn = lambda x, scale: (jnp.sin(scale * x @ x.T).sum(), scale * x)
+
+    def ours(blocks, scale):
+        jet, aux = flaxlap.forward_laplacian(fn, weights=flaxlap.BlockDiagonal(blocks), has_aux=True)(
+            X, scale
+        )
+        return jet.laplacian**2 + aux.sum() + jet.jacobian.sum()
+
+    def nested(blocks, scale):
+        jet = nested_autodiff(lambda x: fn(x, scale)[0], X, jax.scipy.linalg.block_diag(*blocks))
+        return jet.laplacian**2 + (scale * X).sum() + jet.jacobian.sum()
+
+    args = np.tile(np.eye(3), (4, 1, 1)), 0.7
+    assert_close(*(jax.jit(jax.value_and_grad(loss, (0, 1)))(*args) for loss in (ours, nested)))
+
+
+def test_known_blocks_on_a_pytree():
+    x = {"a": X[0, :2], "b": X[1, 0], "c": X[2]}
+    fn = lambda x: (jnp.sin(x["a"].prod() * x["b"] * x["c"]), jnp.argmax(x["c"]).astype(float))
+    matrix = scipy.linalg.block_diag(*BLOCKS[:2])
+    assert_matches_oracle(fn, x, weights=flaxlap.BlockDiagonal(BLOCKS[:2]), matrix=matrix)

@@ -32,7 +32,9 @@ def merge(terms: Sequence[Term], index: Index | None = None) -> Term:
     """One term with the sum of `terms`."""
     index = support.union([term.index for term in terms]) if index is None else index
     terms = sorted(terms, key=lambda term: term.index.flat[0])
-    if len(terms) > 1 and support.same(index, support.stack_slots([term.index for term in terms])):
+    indices = [term.index for term in terms]
+    may_stack = len(terms) > 1 and index.shape == support.stacked_shape(indices)
+    if may_stack and support.same(index, support.stack_slots(indices)):
         shape = np.broadcast_shapes(*(term.data.shape[1:] for term in terms))
         return Term(lax.concatenate([term.expanded(shape) for term in terms], 0), index)
     return Term(functools.reduce(jnp.add, (term.onto(index) for term in terms)), index)
@@ -153,7 +155,15 @@ class Jacobian:
         def find_merge() -> tuple[Sequence[Term], Index] | None:
             everything = [tuple(terms)] if len(terms) > 2 else []
             for group in everything + list(itertools.combinations(terms, 2)):
-                index = support.union([term.index for term in group])
+                indices = [term.index for term in group]
+                table = math.prod(support.stacked_shape(indices))
+                if (
+                    len(terms) <= tuning.MAX_TERMS
+                    and table > tuning.MAX_HOST_TABLE + 2 * sum(x.size for x in indices)
+                    and not any(map(support.is_uniform, indices))
+                ):
+                    continue
+                index = support.union(indices)
                 together = size(len(index), index.shape, *(term.data.shape for term in group))
                 apart = sum(size(term.width, term.data.shape, term.index.shape) for term in group)
                 if together <= apart or len(terms) > tuning.MAX_TERMS:
@@ -181,6 +191,7 @@ class Jacobian:
 
     def dense(self, inputs: int, dtype: jnp.dtype) -> jax.Array:
         """The plain array of shape [inputs, *shape]."""
+        assert not any(support.has_aliases(term.index) for term in self.terms)
         return self.onto(np.arange(inputs).reshape(inputs, *[1] * len(self.shape)), dtype)
 
 

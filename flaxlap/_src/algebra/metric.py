@@ -13,19 +13,19 @@ from flaxlap._src.algebra import support
 from flaxlap._src.algebra.contract import contract
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.support import DEAD, Index
-from flaxlap._src.algebra.term import Term, expand, masked
+from flaxlap._src.algebra.term import Term, masked
 
 HIGHEST = lax.Precision.HIGHEST
 
 
-def _rows(table: jax.Array, index: jax.Array | Index | tuple[jax.Array | Index, ...]) -> jax.Array:
+def look_up(table: jax.Array, index: jax.Array | Index | tuple[jax.Array | Index, ...]) -> jax.Array:
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _weigh(block: jax.Array, data: jax.Array) -> jax.Array:
+def weigh(block: jax.Array, data: jax.Array) -> jax.Array:
     """out[k, p] = sum_l block[k, l, p] data[l, p], for real `block` and broadcast positions p."""
     if jnp.iscomplexobj(data):
-        return lax.complex(_weigh(block, data.real), _weigh(block, data.imag))
+        return lax.complex(weigh(block, data.real), weigh(block, data.imag))
     block = block.astype(data.dtype)
     axes = range(data.ndim - 1)
     return contract(block, ["k", "l", *axes], data, ["l", *axes], ["k", *axes], data.dtype)
@@ -45,6 +45,10 @@ class Metric(abc.ABC):
     @abc.abstractmethod
     def lower(self, term: Term, onto: Index) -> jax.Array:
         """out[k, p] = sum_l W[onto[k, p], term.index[l, p]] term.data[l, p]; any value in dead slots."""
+
+    @abc.abstractmethod
+    def entries(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """W[a, b], for traced inputs of equal rank."""
 
     def cost(self, term: Term, onto: Index) -> int:
         """Of `lower`, in operations."""
@@ -85,16 +89,19 @@ class Metric(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Diagonal(Metric):
-    """W = diag(entries), or the identity."""
+    """W = diag(diagonal), or the identity."""
 
     size: int
-    entries: jax.Array | None = None
+    diagonal: jax.Array | None = None
+
+    def entries(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return a == b if self.diagonal is None else masked(look_up(self.diagonal, a), a == b)
 
     def lower(self, term: Term, onto: Index) -> jax.Array:
         data = term.onto(onto)
-        if self.entries is None:
+        if self.diagonal is None:
             return data
-        return data * _rows(self.entries, np.maximum(onto, 0)).astype(data.dtype)
+        return data * look_up(self.diagonal, np.maximum(onto, 0)).astype(data.dtype)
 
     def cost(self, term: Term, onto: Index) -> int:
         return _lowered_size(term, onto)
@@ -103,9 +110,9 @@ class Diagonal(Metric):
         return support.same(a, b) or bool((support.locate(*sorted((a, b), key=len)) != DEAD).any())
 
     def slot_weights(self, index: Index, dtype: jnp.dtype) -> tuple[str, jax.Array | None]:
-        if self.entries is None:
+        if self.diagonal is None:
             return "identity", None
-        return "diagonal", _rows(self.entries, np.maximum(index, 0)).astype(dtype)
+        return "diagonal", look_up(self.diagonal, np.maximum(index, 0)).astype(dtype)
 
     def choose_side(self, a: Term, b: Term) -> tuple[Term, Term]:
         return (a, b) if a.width <= b.width else (b, a)
@@ -118,12 +125,15 @@ class Dense(Metric):
     size: int
     matrix: jax.Array
 
+    def entries(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return look_up(self.matrix, (a, b))
+
     def lower(self, term: Term, onto: Index) -> jax.Array:
-        return _weigh(self.block(onto, term.index, self.matrix.dtype), term.data)
+        return weigh(self.block(onto, term.index, self.matrix.dtype), term.data)
 
     def block(self, a: Index, b: Index, dtype: jnp.dtype) -> jax.Array:
-        if not (_is_consecutive(a) and _is_consecutive(b)):
-            return _rows(self.matrix, (np.maximum(a, 0)[:, None], np.maximum(b, 0)[None])).astype(dtype)
+        if not (support.is_consecutive(a) and support.is_consecutive(b)):
+            return look_up(self.matrix, (np.maximum(a, 0)[:, None], np.maximum(b, 0)[None])).astype(dtype)
         corners = np.stack(np.broadcast_arrays(a[0], b[0]), -1)
         if corners.size == 2:
             row, column = corners.ravel().tolist()
@@ -135,10 +145,6 @@ class Dense(Metric):
         return jnp.moveaxis(blocks, (rank, rank + 1), (0, 1)).astype(dtype)
 
 
-def _is_consecutive(index: Index) -> bool:
-    return bool((index[0] != DEAD).all() and (np.diff(index, axis=0) == 1).all())
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factored(Metric):
     """W = B B^T."""
@@ -146,12 +152,17 @@ class Factored(Metric):
     size: int
     factor: jax.Array
 
+    def entries(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(
+            "...r,...r->...", look_up(self.factor, a), look_up(self.factor, b), precision=HIGHEST
+        )
+
     def lower(self, term: Term, onto: Index) -> jax.Array:
         rank = self.factor.shape[1]
         if len(onto) * term.width <= rank * (len(onto) + term.width):
-            return _weigh(self.block(onto, term.index, self.factor.dtype), term.data)
-        projected = _weigh(jnp.moveaxis(self._at(term.index), -1, 0), term.data)
-        return _weigh(jnp.moveaxis(self._at(onto), -1, 1), projected)
+            return weigh(self.block(onto, term.index, self.factor.dtype), term.data)
+        projected = weigh(jnp.moveaxis(self._at(term.index), -1, 0), term.data)
+        return weigh(jnp.moveaxis(self._at(onto), -1, 1), projected)
 
     def block(self, a: Index, b: Index, dtype: jnp.dtype) -> jax.Array:
         return jnp.einsum("k...r,l...r->kl...", self._at(a), self._at(b), precision=HIGHEST).astype(dtype)
@@ -160,66 +171,14 @@ class Factored(Metric):
         return super().slot_weights(index, dtype) if len(index) <= 8 * self.factor.shape[1] + 16 else None
 
     def _at(self, index: Index) -> jax.Array:
-        return _rows(self.factor, np.maximum(index, 0))
+        return look_up(self.factor, np.maximum(index, 0))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Sparse(Metric):
-    """W[rows[n], columns[n]] += entries[n], with both triangles listed. The lists may be traced."""
-
-    size: int
-    rows: jax.Array
-    columns: jax.Array
-    entries: jax.Array
-
-    def slot_weights(self, index: Index, dtype: jnp.dtype) -> None:
-        return None
-
-    def lower(self, term: Term, onto: Index) -> jax.Array:
-        axes = sorted({*support.varying_axes(onto), *support.varying_axes(term.index)})
-        shape = np.broadcast_shapes(onto.shape[1:], term.index.shape[1:])
-        count = math.prod(shape)
-        source, front = [axis + 1 for axis in axes], range(1, len(axes) + 1)
-        data = jnp.moveaxis(term.expanded(shape, axes), source, front)
-        rest = data.shape[len(axes) + 1 :]
-
-        # Every place at which an entry's row is wanted; then that place's slot for the entry's column.
-        places = _rows(jnp.asarray(self._places(expand(onto, shape).ravel())), self.rows)
-        position = jnp.maximum(places, 0) % count
-        slot, found = _search(expand(term.index, shape).reshape(term.width, count), position, self.columns)
-        found &= places != DEAD
-
-        picked = _rows(data.reshape(-1, math.prod(rest)), slot * count + position)
-        picked = masked(picked, found[..., None]) * self.entries.astype(data.dtype)[:, None, None]
-        targets = jnp.where(found, places, len(onto) * count).ravel()
-        total = jax.ops.segment_sum(picked.reshape(len(targets), math.prod(rest)), targets, len(onto) * count)
-        return jnp.moveaxis(total.reshape(len(onto), *(shape[axis] for axis in axes), *rest), front, source)
-
-    def _places(self, names: np.ndarray) -> np.ndarray:
-        """For each input, where `names` holds it, padded with DEAD."""
-        order = np.argsort(names, kind="stable")
-        order = order[names[order] != DEAD]
-        rank = np.arange(len(order)) - np.searchsorted(names[order], names[order])
-        table = np.full((self.size, rank.max(initial=0) + 1), DEAD, np.int32)
-        table[names[order], rank] = order
-        return table
+def register(kind: type[Metric]) -> None:
+    """As a pytree, so that it can enter `shard_map`."""
+    arrays = [field.name for field in dataclasses.fields(kind) if field.name != "size"]  # type: ignore[arg-type]
+    jax.tree_util.register_dataclass(kind, data_fields=arrays, meta_fields=["size"])
 
 
-def _search(index: Index, position: jax.Array, wanted: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The slot of index[:, position[n, m]] that holds wanted[n], and whether there is one."""
-    width, wanted = len(index), wanted[:, None]
-    if _is_consecutive(index):
-        slot = wanted - _rows(jnp.asarray(index[0], jnp.int32), position)
-        return jnp.clip(slot, 0, width - 1), (slot >= 0) & (slot < width)
-    order = np.argsort(index, axis=0)
-    ordered = jnp.asarray(np.take_along_axis(index, order, 0), jnp.int32)
-    low = jnp.zeros_like(position)
-    for bit in reversed(range((width - 1).bit_length())):
-        probe = jnp.minimum(low + (1 << bit), width - 1)
-        low = jnp.where(_rows(ordered, (probe, position)) <= wanted, probe, low)
-    return _rows(jnp.asarray(order, jnp.int32), (low, position)), _rows(ordered, (low, position)) == wanted
-
-
-for _kind in (Diagonal, Dense, Factored, Sparse):
-    _arrays = [field.name for field in dataclasses.fields(_kind) if field.name != "size"]
-    jax.tree_util.register_dataclass(_kind, data_fields=_arrays, meta_fields=["size"])
+for _kind in (Diagonal, Dense, Factored):
+    register(_kind)

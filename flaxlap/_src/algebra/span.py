@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,6 @@ from flaxlap._src import errors
 from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.operator import Monomial, Polynomial
 from flaxlap._src.algebra.support import Index
-from flaxlap._src.algebra.term import Term
 
 MAX_ROWS = 2000
 _COUNTED_ROWS = 5 * MAX_ROWS  # a refusal counts this far
@@ -130,10 +129,12 @@ class Span(Metric):
         *rows, factors = np.array(entries, float).reshape(-1, 4).T
         return Table(rows[0].astype(int), rows[1].astype(int), rows[2].astype(int), factors)
 
-    def lower(self, term: Term, onto: Index) -> jax.Array:
+    def _refuse(self, *_: object) -> NoReturn:
         raise errors.UnsupportedError(
             "A second-order rule was asked for other derivatives. Please report this."
         )
+
+    lower = entries = _refuse
 
     def slot_weights(self, index: Index, dtype: jnp.dtype) -> None:
         return None

@@ -14,6 +14,11 @@ Index = np.ndarray
 Shape = tuple[int, ...]
 
 DEAD = -1
+FIRST_ALIAS = 1 << 30  # see aliases.py
+
+
+def has_aliases(index: Index) -> bool:
+    return bool(index.max(initial=DEAD) >= FIRST_ALIAS)
 
 
 def varying_axes(index: Index) -> tuple[int, ...]:
@@ -23,6 +28,10 @@ def varying_axes(index: Index) -> tuple[int, ...]:
 
 def is_uniform(index: Index) -> bool:
     return index.size == len(index)
+
+
+def is_consecutive(index: Index) -> bool:
+    return bool((index[0] != DEAD).all() and (np.diff(index, axis=0) == 1).all())
 
 
 def same(a: Index, b: Index) -> bool:
@@ -38,6 +47,14 @@ def agrees_along(index: Index, axes: Iterable[int]) -> np.ndarray:
     """For each slot, whether its live entries are constant along the value's `axes`."""
     top = index.max(axis=tuple(axis + 1 for axis in axes), keepdims=True)
     return ((index == top) | (index == DEAD)).reshape(len(index), -1).all(axis=1)
+
+
+def squeezed(index: Index) -> Index:
+    """With size 1 along the axes on which it is constant."""
+    for axis in varying_axes(index):
+        first = index.take([0], axis=axis + 1)
+        index = first if (index == first).all() else index
+    return index
 
 
 def shrink(index: Index) -> Index:
@@ -91,8 +108,12 @@ def union_along(index: Index, axes: Iterable[int]) -> Index:
     return shrink(distinct(fold(index, folded))) if folded else index
 
 
+def stacked_shape(indices: Sequence[Index]) -> Shape:
+    return sum(map(len, indices)), *np.broadcast_shapes(*(index.shape[1:] for index in indices))
+
+
 def stack_slots(indices: Sequence[Index]) -> Index:
-    shape = np.broadcast_shapes(*(index.shape[1:] for index in indices))
+    shape = stacked_shape(indices)[1:]
     return np.concatenate([np.broadcast_to(index, (len(index), *shape)) for index in indices])
 
 

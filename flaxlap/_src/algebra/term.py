@@ -45,6 +45,9 @@ class Term:
         """The data, moved to the slots of `index`. Inputs that `index` lacks are left out."""
         if support.same(index, self.index):
             return self.data
+        positions = math.prod(np.broadcast_shapes(index.shape[1:], self.index.shape[1:]))
+        if len(index) * positions > tuning.MAX_HOST_TABLE and len(index) > 2 * self.width:
+            return add_into_slots(self.data, support.locate(self.index, index), len(index))
         return take_slots(self.data, support.locate(index, self.index))
 
     def constant_along(self, axes: Iterable[int]) -> "Term":
@@ -104,9 +107,7 @@ def masked(data: jax.Array, keep: jax.Array | np.ndarray) -> jax.Array:
 
 def take_slots(data: jax.Array, slots: Index) -> jax.Array:
     """out[k, p] = data[slots[k, p], p], and zero where that slot is DEAD."""
-    for axis in support.varying_axes(slots):
-        first = slots.take([0], axis=axis + 1)
-        slots = first if (slots == first).all() else slots
+    slots = support.squeezed(slots)
     if support.is_uniform(slots):
         return _take_same_slots(data, slots.ravel())
     if len(data) <= tuning.MAX_SELECTS:
@@ -125,14 +126,15 @@ def take_slots(data: jax.Array, slots: Index) -> jax.Array:
     return masked(jnp.moveaxis(taken, front, axes), slots != DEAD)
 
 
-def _add_into_slots(data: jax.Array, slots: Index, width: int) -> jax.Array:
+def add_into_slots(data: jax.Array, slots: Index | jax.Array, width: int) -> jax.Array:
     """out[slots[k, p], p] += data[k, p]."""
-    axes = [axis + 1 for axis in support.varying_axes(slots)]
+    axes = [axis for axis in range(1, slots.ndim) if slots.shape[axis] > 1]
     front = list(range(1, len(axes) + 1))
-    rows = jnp.moveaxis(expand(data, slots.shape[1:], support.varying_axes(slots)), axes, front)
+    rows = jnp.moveaxis(expand(data, slots.shape[1:], [axis - 1 for axis in axes]), axes, front)
     stored, rest = rows.shape[1 : len(axes) + 1], rows.shape[len(axes) + 1 :]
     count = math.prod(stored)
-    flat = np.where(slots == DEAD, width, slots).reshape(len(slots), count) * count + np.arange(count)
+    # A DEAD slot gives a negative place, which is dropped.
+    flat = slots.reshape(len(slots), count) * count + np.arange(count, dtype=slots.dtype)[None]
     total = jax.ops.segment_sum(rows.reshape(-1, *rest), flat.ravel(), width * count)
     return jnp.moveaxis(total.reshape(width, *stored, *rest), front, axes)
 
@@ -185,5 +187,5 @@ def _fold(term: Term, shape: Shape, axes: Sequence[int]) -> list[Term]:
     data = jnp.moveaxis(term.expanded(shape, axes), [axis + 1 for axis in axes], range(len(axes)))
     data = reshape(data, (len(index), *(1 if a in axes else n for a, n in enumerate(term.data.shape[1:]))))
     if repeats:
-        data = _add_into_slots(data, support.locate(index, target), len(target))
+        data = add_into_slots(data, support.locate(index, target), len(target))
     return tidy(data, target)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
+from flaxlap._src.algebra.aliases import Aliases
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.span import Span
@@ -26,6 +27,7 @@ class Declined:
 
 Result = Operand | Sequence[Operand]  # a sequence for a primitive with multiple results
 Rule = Callable[["Call"], Result | Declined]
+Runner = Callable[["Call"], Sequence[Operand]]
 _R = TypeVar("_R", bound=Rule)
 
 
@@ -63,6 +65,7 @@ class Step:
     operands: list[list[Index]]
     results: list[list[Index]] = dataclasses.field(default_factory=list)
     declined: str = ""
+    on_edges: int = 0  # further derivatives for each element of the results, on average
 
     @property
     def scope(self) -> str:
@@ -76,6 +79,7 @@ class Context:
     journal: list[Step] | None = None
     session: Session = dataclasses.field(default_factory=Session)
     overwritten: dict[int, object] = dataclasses.field(default_factory=dict)  # references, by id
+    aliases: Aliases | None = None  # None where traced positions must make a Jacobian dense
     source: Source | None = None  # of the node whose rule is running
 
     def rule(self, node: Node) -> Rule:

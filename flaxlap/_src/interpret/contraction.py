@@ -9,6 +9,7 @@ import numpy as np
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra import support
+from flaxlap._src.algebra.aliases import Aliased
 from flaxlap._src.algebra.contract import contract
 from flaxlap._src.algebra.einsum import Einsum, Labels, is_full
 from flaxlap._src.algebra.jacobian import Jacobian
@@ -125,7 +126,7 @@ class Contraction:
             return any(axes[axis] not in other for axis in support.varying_axes(term.index))
 
         spreads = varies_alone(left, self.einsum.labels[1]), varies_alone(right, self.einsum.labels[0])
-        if all(spreads) and left.width * right.width <= metric.size:
+        if all(spreads) and (left.width * right.width <= metric.size or isinstance(metric, Aliased)):
             # Lowering would copy one side for each position of the other; pair the slots instead.
             block = metric.block(
                 left.index, right.index, np.finfo(np.result_type(self.einsum.dtype, np.float32)).dtype

@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from flaxlap._src import errors, versions
-from flaxlap._src.algebra.jet import Operand, is_jet, value_of
+from flaxlap._src.algebra.aliases import Aliases
+from flaxlap._src.algebra.edges import EdgeJet
+from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
+from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.support import Index
-from flaxlap._src.interpret import restart
-from flaxlap._src.interpret.context import Call, Context, Declined, Step
+from flaxlap._src.interpret import neighbours, restart
+from flaxlap._src.interpret.context import Call, Context, Declined, Result, Step
 from flaxlap._src.passes.graph import Form, Graph, Node, Value
 from flaxlap._src.passes.normalise import normalise
 from flaxlap._src.passes.plan import plan
@@ -36,28 +40,35 @@ def _indices(xs: Sequence[Operand]) -> list[list[Index]]:
     return [[term.index for term in x.jacobian.terms] for x in xs if is_jet(x)]
 
 
-def _by_rule(call: Call) -> Sequence[Operand]:
+def _by_rule(call: Call, step: Step) -> Sequence[Operand]:
     node, context = call.node, call.context
-    step = Step(node, context.metric.size, _indices(call.args))
-    if context.journal is not None:
-        context.journal.append(step)
+    if node.body and any(x in node.varying and not is_jet(arg) for x, arg in zip(node.operands, call.args)):
+        out: Declined | Result = Declined("an operand is constant after all")
+    else:
+        out = context.rule(node)(call)
+    if not isinstance(out, Declined):
+        return list(out) if isinstance(out, Sequence) else [out]
+    assert node.body and isinstance(node.op, Form)
+    step.declined = out.reason
+    return evaluate(node.body if node.op.is_planned else plan(node.body, 0), call.args, context)
+
+
+def _is_constant(x: JetArray) -> bool:
+    return not x.jacobian.terms and x.laplacian is None and not isinstance(x, EdgeJet)
+
+
+def _on_jets(call: Call) -> Sequence[Operand]:
+    step, journal = Step(call.node, call.context.metric.size, _indices(call.args)), call.context.journal
+    if journal is not None:
+        journal.append(step)
     with (
-        node.source.context(),
-        contextlib.nullcontext() if context.journal is None else jax.named_scope(step.scope),
+        call.node.source.context(),
+        contextlib.nullcontext() if journal is None else jax.named_scope(step.scope),
     ):
-        if node.body and any(
-            x in node.varying and not is_jet(arg) for x, arg in zip(node.operands, call.args)
-        ):
-            out: Declined | Operand | Sequence[Operand] = Declined("an operand is constant after all")
-        else:
-            out = context.rule(node)(call)
-    if isinstance(out, Declined):
-        assert node.body and isinstance(node.op, Form)
-        step.declined = out.reason
-        return evaluate(node.body if node.op.is_planned else plan(node.body, 0), call.args, context)
-    results: list[Operand] = list(out) if isinstance(out, Sequence) else [out]
-    step.results = _indices(results)
-    return [x.value if is_jet(x) and not x.jacobian.terms and x.laplacian is None else x for x in results]
+        results = neighbours.run(call, functools.partial(_by_rule, step=step))
+    step.results = [] if step.declined else _indices(results)
+    step.on_edges = max((x.edges.width for x in results if isinstance(x, EdgeJet)), default=0)
+    return [x.value if is_jet(x) and _is_constant(x) else x for x in results]
 
 
 def _run_node(node: Node, args: list[Operand], wanted: list[bool], context: Context) -> Sequence[Operand]:
@@ -66,7 +77,7 @@ def _run_node(node: Node, args: list[Operand], wanted: list[bool], context: Cont
     if node.references:
         _guard_references(call)
     if call.jets and any(wanted):
-        return _by_rule(call)
+        return _on_jets(call)
     with node.source.context():
         return call.primals()
 
@@ -78,12 +89,13 @@ def evaluate(graph: Graph, args: Sequence[Operand], context: Context) -> list[Op
         own = context.with_metric(restarts[node.restart].metric) if node.restart in restarts else context
         if isinstance(node.op, Restart):
             with node.source.context():
-                env[node.results[0]], restarts[node.results[1]] = restart.begin(
-                    env[node.operands[0]], own.metric
-                )
+                x = neighbours.resolved(env[node.operands[0]], own)
+                env[node.results[0]], restarts[node.results[1]] = restart.begin(x, own.metric)
         elif isinstance(node.op, Finish):
             with node.source.context():
-                env[node.results[0]] = restarts[node.operands[1]].finish(env[node.operands[0]])
+                basis = restarts[node.operands[1]]
+                x = neighbours.resolved(env[node.operands[0]], own.with_metric(basis.metric))
+                env[node.results[0]] = basis.finish(x)
         else:
             wanted = [x in graph.wanted for x in node.results]
             results = _run_node(node, [env[x] for x in node.operands], wanted, own)
@@ -104,7 +116,9 @@ def run(
     fixed = [None if is_jet(x) else value_of(x) for x in args]
     graph = normalise(jaxpr, fixed, wanted, context.session, context.source)
     planned = plan(recognise(graph), restart.limit(context.metric))
-    return only_wanted(wanted, evaluate(planned, [*filter(is_jet, args)], context))
+    context = dataclasses.replace(context, aliases=None if isinstance(context.metric, Span) else Aliases())
+    results = only_wanted(wanted, evaluate(planned, [*filter(is_jet, args)], context))
+    return [neighbours.resolved(y, context) for y in results]
 
 
 def apply(fn: Callable[..., Any], context: Context, *args: Any) -> Any:

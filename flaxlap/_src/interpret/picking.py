@@ -1,9 +1,9 @@
-"""Derivatives under a gather whose positions are known while tracing, or are the same for all slots."""
+"""Derivatives under a gather: it does to the index what it does to the data."""
 
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import Derivatives, MaybeArray, linear
 from flaxlap._src.algebra.reshape import reshape
-from flaxlap._src.algebra.support import DEAD, Shape
+from flaxlap._src.algebra.support import DEAD, Index, Shape
 from flaxlap._src.algebra.term import expand, tidy
 from flaxlap._src.interpret.context import Call
 from flaxlap._src.kernels.row_sums import row_sums
@@ -41,12 +41,74 @@ def summed_rows(data: jax.Array, rank: int, table: np.ndarray, kernels: str) -> 
     return reshape(out, (len(data), *table.shape[:-1], *row))
 
 
-def gather_values(call: Call, x: jax.Array, positions: np.ndarray | None = None, fill: int = 0) -> jax.Array:
-    """The call's picks from another array, which may have other sizes along the axes that are taken whole."""
+def gather_values(
+    call: Call, x: jax.Array, positions: np.ndarray | None = None, fill: int | None = 0
+) -> jax.Array:
+    """The call's picks from another array, which may have other sizes along the axes that are taken whole.
+
+    With no `fill`, positions are clipped.
+    """
     whole = [tie[0] for tie in whole_axes(call.node.source.equation)]
     sizes = tuple(x.shape[axis] if axis in whole else n for axis, n in enumerate(call.params["slice_sizes"]))
     args = [x, call.values[1] if positions is None else positions]
-    return versions.bind(jax.lax.gather_p, args, {**call.params, "slice_sizes": sizes, "fill_value": fill})
+    own = {"mode": jax.lax.GatherScatterMode.CLIP} if fill is None else {"fill_value": fill}
+    return versions.bind(jax.lax.gather_p, args, {**call.params, "slice_sizes": sizes, **own})
+
+
+def _alias_key(call: Call, column: Index, picked: Sequence[int]) -> Hashable:
+    """Equal for gathers that give this column of an index the same inputs, whatever else they gather."""
+    numbers, (x, positions) = call.params["dimension_numbers"], call.node.operands
+    indexed = [axis for axis in numbers.start_index_map if axis in picked]
+    others = [axis for axis in picked if axis not in indexed]
+    column = column.transpose([*map(picked.index, indexed + others)])
+    is_plain = (
+        len(indexed) == len(numbers.start_index_map)
+        and all(call.params["slice_sizes"][axis] == 1 for axis in picked)
+        and math.prod(column.shape[len(indexed) :]) == 1
+    )
+    layout = (
+        None if is_plain else (numbers, call.params["slice_sizes"], x.shape, positions.shape, column.shape)
+    )
+    sizes = tuple((x.shape[axis], n) for axis, n in zip(indexed, column.shape))
+    return positions.origin, positions.size, sizes, layout, column.tobytes()
+
+
+def _aliased(call: Call, index: Index, shape: Shape, out: Shape, sources: dict[int, int]) -> Index:
+    """The index of a gather with traced positions. `sources` has the axes that are taken whole."""
+    aliases, indexed = call.context.aliases, call.params["dimension_numbers"].start_index_map
+    assert aliases is not None
+    whole = [*sources.values()]
+    picked, new = (
+        [a for a in range(len(shape)) if a not in whole],
+        [a for a in range(len(out)) if a not in sources],
+    )
+    sizes = [shape[axis] for axis in picked]
+    numbers = np.arange(math.prod(sizes), dtype=np.int32).reshape(
+        [1 if a in whole else n for a, n in enumerate(shape)]
+    )
+    # What a fill leaves is zero whichever input it names, so all modes share their aliases.
+    pick = lambda positions: gather_values(call, jnp.asarray(numbers), positions, None).ravel()
+    positions = call.node.operands[1]
+    (at_zero,) = versions.on_host(lambda zeros: [pick(zeros)], np.zeros(positions.shape, positions.dtype))
+
+    arranged = index.transpose(0, *(axis + 1 for axis in whole + picked))
+    lead = arranged.shape[: 1 + len(whole)]
+    columns = [support.squeezed(c[None])[0] for c in arranged.reshape(-1, *arranged.shape[len(lead) :])]
+    flat = [np.broadcast_to(column, sizes).ravel() for column in columns]
+    keys = [
+        _alias_key(call, column, picked)
+        if any(n > 1 and a in indexed for a, n in zip(picked, column.shape))
+        else None
+        for column in columns
+    ]
+    moving = {key: column for key, column in zip(keys, flat) if key is not None}
+    starts = dict(zip(moving, aliases.blocks(moving, pick(None))))
+    names = [
+        column[at_zero] if key is None else starts[key] + np.arange(len(at_zero))
+        for key, column in zip(keys, flat)
+    ]
+    stacked = np.stack(names).reshape(*lead, *(out[axis] for axis in new))
+    return stacked.transpose(0, *(1 + np.argsort([*sources, *new])))
 
 
 def gather_derivatives(call: Call, jacobian: Jacobian, laplacian: MaybeArray) -> Derivatives:
@@ -65,10 +127,12 @@ def gather_derivatives(call: Call, jacobian: Jacobian, laplacian: MaybeArray) ->
 
     terms = []
     for term in jacobian.terms:
-        uniform = support.is_uniform(term.index)
-        index = (
-            term.index.reshape(-1, *[1] * len(out)) if uniform else on_host(expand(term.index, shape, moved))
-        )
+        if support.is_uniform(term.index):
+            index = term.index.reshape(-1, *[1] * len(out))
+        elif known is None:
+            index = _aliased(call, term.index, shape, out, sources)
+        else:
+            index = on_host(expand(term.index, shape, moved))
         if known is not None and has_long_rows(term.data, rank):
             numbers = np.arange(math.prod(shape[:-rank])).reshape(1, *shape[:-rank], *[1] * rank)
             table, data = (

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from flaxlap._src.algebra import support, taylor
+from flaxlap._src.algebra.aliases import Aliased
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, Operand, add, full_laplacian
 from flaxlap._src.algebra.metric import Metric
@@ -85,6 +86,9 @@ def push_forward(
     usable = _usable(ties, [*jets, *results])
     own_axes = [[tie[i] for tie in usable] for i in range(len(jets) + len(results))]
     labels = range(len(usable))
+    if isinstance(metric, Aliased):
+        mixed = ([axis for axis in range(x.ndim) if axis not in own] for x, own in zip(jets, own_axes))
+        jets = [JetArray(x.value, metric.aliases.narrowest(x.jacobian, a), None) for x, a in zip(jets, mixed)]
     covers = [
         _move_axes(jet.jacobian.cover(set(range(jet.ndim)) - set(own)), own, labels, len(usable))
         for jet, own in zip(jets, own_axes)

@@ -146,7 +146,7 @@ def whole_axes(eqn: versions.Equation) -> list[Tie]:
 _Labels = dict[int, int]
 
 
-def _propagate(eqn: versions.Equation, inputs: list[_Labels | None]) -> list[_Labels | None]:
+def propagate(eqn: versions.Equation, inputs: list[_Labels | None]) -> list[_Labels | None]:
     if eqn.primitive.name in families.CALLS and versions.is_jax_primitive(eqn.primitive):
         return _follow(versions.sub_jaxprs(eqn)[0], inputs)
     outputs: list[_Labels] = [{} for _ in eqn.outvars]
@@ -170,7 +170,7 @@ def _follow(jaxpr: versions.Jaxpr, inputs: Sequence[_Labels | None]) -> list[_La
 
     for eqn in jaxpr.jaxpr.eqns:
         if any(labels is not None for labels in read(eqn.invars)):
-            env.update(zip(eqn.outvars, _propagate(eqn, read(eqn.invars))))
+            env.update(zip(eqn.outvars, propagate(eqn, read(eqn.invars))))
     return read(jaxpr.jaxpr.outvars)
 
 

@@ -1,4 +1,4 @@
-"""Scatters whose positions are known while tracing. With others, the generic linear rule applies."""
+"""Scatters. With traced positions, sums into rows stay sparse, and others take the generic linear rule."""
 
 import functools
 import math
@@ -10,8 +10,11 @@ import numpy as np
 
 from flaxlap._src import versions
 from flaxlap._src.algebra import support
+from flaxlap._src.algebra.aliases import base_of
+from flaxlap._src.algebra.edges import EdgeJet, Edges, Links
 from flaxlap._src.algebra.jacobian import Jacobian
-from flaxlap._src.algebra.jet import JetArray, full_laplacian, is_jet
+from flaxlap._src.algebra.jet import JetArray, MaybeArray, derivatives_of, full_laplacian, is_jet, value_of
+from flaxlap._src.algebra.metric import Diagonal
 from flaxlap._src.algebra.support import DEAD, Index, Shape
 from flaxlap._src.algebra.term import Term, tidy
 from flaxlap._src.interpret.context import Call, Result, rule_for
@@ -67,6 +70,54 @@ def _senders(call: Call, known: list[np.ndarray], rank: int) -> np.ndarray | Non
     return np.moveaxis(_received(np.arange(len(targets))[None], targets, shape), 0, -1)
 
 
+def _laplacian(call: Call) -> MaybeArray:
+    if all(x.laplacian is None for x in call.jets):
+        return None
+    return jax.jvp(call.of_jets, [x.value for x in call.jets], [full_laplacian(x) for x in call.jets])[1]
+
+
+def _onto_edges(call: Call) -> JetArray | None:
+    """For a sum of whole rows, such as `segment_sum`. None for other scatters, and if dense is as narrow."""
+    aliases, metric = call.context.aliases, base_of(call.context.metric)
+    if aliases is None or call.node.name not in ("scatter-add", "scatter-sub"):
+        return None
+    (operand, positions, update), numbers = call.args, call.params["dimension_numbers"]
+    if not is_jet(update) or not update.jacobian.terms:
+        return _plus_operand(call, Jacobian(operand.shape))
+    whole = [tie[2] for tie in whole_axes(call.node.source.equation) if tie[2] is not None]
+    if len(whole) != operand.ndim - 1 or len(numbers.scatter_dims_to_operand_dims) != 1:
+        return None
+    (axis,), listed = numbers.scatter_dims_to_operand_dims, [a for a in range(update.ndim) if a not in whole]
+    count, total = operand.shape[axis], math.prod(update.shape[a] for a in listed)
+    jacobian = update.jacobian.transpose(listed + whole).reshape((total, *(update.shape[a] for a in whole)))
+    index = jacobian.cover(range(1, operand.ndim))
+    if total != positions.size or len(index) >= len(aliases.reach([index])):
+        return None
+
+    rows, clips = jnp.ravel(value_of(positions)), call.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    rows = rows.astype(jnp.int32) if rows.dtype.itemsize < 4 else rows
+    index = np.broadcast_to(np.sort(index, 0), (len(index), total, *index.shape[2:]))
+    links = aliases.remembered(
+        (call.node.operands[1].origin, clips, count, total, index.tobytes()),
+        lambda: Links.of(
+            jnp.clip(rows, 0, count - 1) if clips else rows, aliases.inputs(index.reshape(-1, total)), count
+        ),
+    )
+    data = jacobian.onto(index, update.dtype)
+    edges = Edges(
+        operand.shape, axis, {links: links.holding(-data if "sub" in call.node.name else data, axis)}
+    )
+    # Under any other W, entries meet all others of their row, and nothing bounds how many those are.
+    if not isinstance(metric, Diagonal) or count == 1 or edges.width >= metric.size:
+        return _plus_operand(call, edges.dense(metric.size))
+    jet = _plus_operand(call, Jacobian(operand.shape))
+    return EdgeJet(jet.value, jet.jacobian, jet.laplacian, edges=edges)
+
+
+def _plus_operand(call: Call, jacobian: Jacobian) -> JetArray:
+    return JetArray.of(call.primal(), derivatives_of(call.args[0])[0] + jacobian, _laplacian(call))
+
+
 @rule_for("dynamic_update_slice", *(families.SCATTERS - {"scatter-mul"}))
 def scatter(call: Call) -> Result:
     """Each element depends on its old inputs and on those of the updates that it receives."""
@@ -75,8 +126,10 @@ def scatter(call: Call) -> Result:
     positions = [call.known(i) for i in range(1, len(call.args)) if i != update_at]
     known = [x for x in positions if x is not None]
     applies = call.node.name == "scatter" and call.params["update_jaxpr"] is not None
-    if len(known) < len(positions) or applies or not np.prod(operand.shape) or not np.prod(update.shape):
+    if applies or not operand.size or not update.size:
         return linear_map(call)
+    if len(known) < len(positions):
+        return _onto_edges(call) or linear_map(call)
     value = call.primal()
 
     def tangent(at: int) -> Callable[[jax.Array], jax.Array]:
@@ -115,8 +168,4 @@ def scatter(call: Call) -> Result:
             term = Term(term.onto(wanted), wanted)
         terms += tidy(placed(term.expanded(update.shape)), index)
 
-    laplacian = None
-    if any(jet.laplacian is not None for jet in call.jets):
-        jets = call.jets
-        laplacian = jax.jvp(call.of_jets, [j.value for j in jets], [full_laplacian(j) for j in jets])[1]
-    return JetArray.of(value, Jacobian.of(value.shape, terms), laplacian)
+    return JetArray.of(value, Jacobian.of(value.shape, terms), _laplacian(call))

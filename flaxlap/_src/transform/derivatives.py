@@ -14,19 +14,17 @@ import numpy as np
 from flaxlap._src import errors
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, Operand, add, derivatives_of, filled, value_of
-from flaxlap._src.algebra.metric import HIGHEST, Dense, Diagonal, Metric, Sparse
+from flaxlap._src.algebra.metric import HIGHEST, Diagonal, Metric
 from flaxlap._src.algebra.operator import Monomial, Operator, Polynomial, show
 from flaxlap._src.algebra.span import MAX_ROWS, Span
+from flaxlap._src.algebra.sparse import Sparse
 from flaxlap._src.algebra.support import DEAD
 from flaxlap._src.algebra.term import tidy
 from flaxlap._src.interpret.context import Context, Step
 from flaxlap._src.passes import staging
 from flaxlap._src.passes.graph import is_differentiable
-from flaxlap._src.transform import arguments
+from flaxlap._src.transform import arguments, weights
 from flaxlap._src.transform.tracing import Program, UserCall
-
-# Up to this many inputs, a W with couplings is stored in full.
-_MAX_DENSE_INPUTS = 512
 
 
 def _quadratic(polynomial: Polynomial) -> Polynomial:
@@ -65,16 +63,8 @@ class _Weighted:
             diagonal = np.bincount(left, entries, size)
             return Diagonal(size, None if (diagonal == 1).all() else jnp.asarray(diagonal, dtype))
         rows, columns, halves = np.append(left, right), np.append(right, left), np.tile(entries / 2, 2)
-        if size > _MAX_DENSE_INPUTS:
-            return Sparse(
-                size,
-                jnp.asarray(rows, jnp.int32),
-                jnp.asarray(columns, jnp.int32),
-                jnp.asarray(halves, dtype),
-            )
-        return Dense(
-            size, jnp.asarray(np.bincount(rows * size + columns, halves, size**2).reshape(size, size), dtype)
-        )
+        lists = jnp.asarray(rows, jnp.int32), jnp.asarray(columns, jnp.int32), jnp.asarray(halves, dtype)
+        return Sparse(size, *lists).cheapest()
 
 
 def _seeds(inputs: Sequence[jax.Array], rows: Sequence[Polynomial]) -> list[JetArray]:
@@ -162,8 +152,7 @@ class Request:
         if isinstance(basis, Span):
             context = Context(basis, kernels, journal, _rules_up_to(basis.order))
         else:
-            dtype = np.dtype(np.float64 if any(x.dtype == np.float64 for x in inputs) else np.float32)
-            context = Context(basis.metric(dtype), kernels, journal)
+            context = Context(basis.metric(weights.dtype_for(inputs)), kernels, journal)
 
         def of_program(program: Program) -> Any:
             by_leaf = [*map(self._values, program.on_jets(_seeds(inputs, basis.rows), context))]

@@ -29,8 +29,9 @@ class Row:
         source: The user's file and line.
         rule: The layer's rule, or the primitive rules that ran.
         kernel: The native kernels used, and why XLA runs in place of any.
-        structure: Of the result's Jacobian, such as "dense" or "dense + sparse".
-        width: The derivatives carried for each element of the result.
+        structure: Of the result's Jacobian, such as "dense" or "dense + sparse". With positions that are
+            found at run time it is "neighbours" or "edges".
+        width: The derivatives carried for each element of the result; on edges, their average.
         operations: Floating-point operations for one sample.
         bytes: Written for one sample, if XLA fuses nothing.
         lost_sparsity: Where and why a sparse Jacobian became dense here, or None.
@@ -119,17 +120,19 @@ def _is_dense(indices: list[Index], step: Step) -> bool:
 
 def _structure(indices: list[Index], step: Step) -> str:
     def kind(index: Index) -> str:
+        if support.has_aliases(index):
+            return "neighbours"
         return (
             "dense" if len(index) >= step.directions else "partial" if support.is_uniform(index) else "sparse"
         )
 
-    return " + ".join(sorted(set(map(kind, indices)))) or "constant"
+    return " + ".join(sorted({*map(kind, indices), *(["edges"] if step.on_edges else [])})) or "constant"
 
 
 def _why_dense(node: Node) -> str:
     name = node.source.equation.primitive.name
     if name in ("gather", *families.SCATTERS) and node.body is None and not node.operands[1].constant:
-        return f"the positions of `{name}` are only known at run time"
+        return f"the positions of `{name}` are only known at run time, and may reach every input"
     if name in ("dot_general", *families.REDUCTIONS, *families.SCATTERS):
         return f"`{name}` sums over elements that between them depend on every input"
     if name in families.POINTWISE and node.body is None:
@@ -182,7 +185,7 @@ def _row(steps: Sequence[Step], cost_of: dict[str, costs.Cost]) -> Row:
         rule=source.rule or ", ".join(names[:3] + ["..."] * (len(names) > 3)),
         kernel=", ".join(sorted({name for cost in own for name in cost.kernels})) or "XLA",
         structure=_structure(widest, last),
-        width=sum(map(len, widest)),
+        width=sum(map(len, widest)) + last.on_edges,
         operations=sum(cost.operations for cost in own),
         bytes=sum(cost.bytes for cost in own),
         lost_sparsity=next(iter(lost), None),

@@ -77,13 +77,17 @@ def _compiled_once(fn: Callable[[], Any]) -> Any:
 class Program:
     jaxpr: versions.Jaxpr  # to the leaves of the value, and then the arrays of the auxiliary data
     tree: jax.tree_util.PyTreeDef  # of the value
+    constants: Sequence[jax.Array] = ()  # its leading arguments
     aux: Sequence[Operand] = ()  # from the last run
 
     def on_jets(self, seeds: Sequence[JetArray], context: Context) -> list[Operand]:
         """The leaves of the value."""
         count = self.tree.num_leaves
         outputs = interpreter.run(
-            self.jaxpr, seeds, context, [i < count for i in range(len(self.jaxpr.out_avals))]
+            self.jaxpr,
+            [*self.constants, *seeds],
+            context,
+            [i < count for i in range(len(self.jaxpr.out_avals))],
         )
         self.aux = outputs[count:]
         # Raises on a platform that has no kernels, even if the function needs none.

@@ -1,6 +1,7 @@
 """Reads each form of `weights` into a metric."""
 
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src import errors
-from flaxlap._src.algebra.metric import Dense, Diagonal, Factored, Metric, Sparse
+from flaxlap._src.algebra.metric import Dense, Diagonal, Factored, Metric
+from flaxlap._src.algebra.sparse import Sparse
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import JAXSparse
@@ -58,6 +60,20 @@ class LowRank(NamedTuple):
         return LowRank(jax.nn.one_hot(axes, size, dtype=float, axis=0) * (size / rank) ** 0.5)
 
 
+class BlockDiagonal(NamedTuple):
+    """The weights W = diag(blocks[0], blocks[1], ...), for blocks of shape (N, d, d) with N d = D.
+
+    Example:
+        >>> import flaxlap, jax.numpy as jnp
+        >>> weights = flaxlap.BlockDiagonal(jnp.array([[[0.0, 1.0], [1.0, 0.0]]]))
+        >>> jet = flaxlap.forward_laplacian(jnp.prod, weights=weights)(jnp.ones(2))
+        >>> print(f"{jet.laplacian:.3f}")
+        2.000
+    """
+
+    blocks: jax.Array
+
+
 def _distinct(key: jax.Array, size: int, count: int) -> jax.Array:
     """A uniformly random subset, by Floyd's algorithm. `jax.random.choice` would sort all `size` numbers."""
     lasts = jnp.arange(size - count, size)
@@ -75,8 +91,8 @@ def _refuse(found: str, x: Any, size: int) -> errors.ArgumentValueError:
     return errors.ArgumentValueError(
         f"`weights` is {found} at {errors.source_line()}, which does not fit the differentiated argument of "
         f"shape {shapes} (D = {size}). Give a scalar; a diagonal with the argument's own structure and rank, "
-        f"such as `masses[:, None]`; a ({size}, {size}) array or sparse matrix; or `flaxlap.LowRank` of "
-        f"shape ({size}, r)."
+        f"such as `masses[:, None]`; a ({size}, {size}) array or sparse matrix; `flaxlap.LowRank` of "
+        f"shape ({size}, r); or `flaxlap.BlockDiagonal` of shape (N, d, d) with N d = {size}."
     )
 
 
@@ -132,7 +148,9 @@ def _sparse(matrix: "JAXSparse", size: int, dtype: jax.typing.DTypeLike) -> Metr
     stored = (rows >= 0) & (columns >= 0)
     rows, columns = jnp.where(stored, rows, 0), jnp.where(stored, columns, 0)
     halves = jnp.where(stored, _real(values, dtype), 0) / 2
-    return Sparse(size, jnp.append(rows, columns), jnp.append(columns, rows), jnp.append(halves, halves))
+    return Sparse(
+        size, jnp.append(rows, columns), jnp.append(columns, rows), jnp.append(halves, halves)
+    ).cheapest()
 
 
 def _is_diagonal_of(weight: jax.Array, leaf: jax.Array) -> bool:
@@ -141,11 +159,36 @@ def _is_diagonal_of(weight: jax.Array, leaf: jax.Array) -> bool:
     )
 
 
+def dtype_for(inputs: Sequence[jax.Array]) -> np.dtype:
+    return np.dtype(np.float64 if any(x.dtype == np.float64 for x in inputs) else np.float32)
+
+
+def blocks_of(weights: BlockDiagonal, x: Any) -> jax.Array:
+    """Their symmetric parts, which are no tracers unless the user's were."""
+    leaves = jax.tree.leaves(x)
+    with jax.ensure_compile_time_eval():
+        return _symmetric(_real(weights.blocks, dtype_for(leaves)), x, sum(leaf.size for leaf in leaves))
+
+
+def _symmetric(blocks: jax.Array, x: Any, size: int) -> jax.Array:
+    if blocks.ndim != 3 or blocks.shape[1] != blocks.shape[2] or len(blocks) * blocks.shape[1] != size:
+        raise _refuse(f"BlockDiagonal of shape {blocks.shape}", x, size)
+    return (blocks + blocks.mT) / 2
+
+
+def listed(blocks: jax.Array) -> Metric:
+    numbers = np.arange(len(blocks) * blocks.shape[1], dtype=np.int32).reshape(blocks.shape[:2])
+    rows, columns = (
+        jnp.asarray(x.ravel()) for x in np.broadcast_arrays(numbers[:, :, None], numbers[:, None])
+    )
+    return Sparse(numbers.size, rows, columns, blocks.ravel()).cheapest()
+
+
 def read(weights: Any, x: Any) -> tuple[Metric, jax.Array | None]:
     """The metric for the differentiated pytree `x`, and a scalar by which to multiply the Laplacian."""
     leaves, structure = jax.tree.flatten(x)
     size = sum(leaf.size for leaf in leaves)
-    dtype = jnp.float64 if any(leaf.dtype == jnp.float64 for leaf in leaves) else jnp.float32
+    dtype = dtype_for(leaves)
     if weights is None:
         return Diagonal(size), None
     if isinstance(weights, LowRank):
@@ -153,6 +196,8 @@ def read(weights: Any, x: Any) -> tuple[Metric, jax.Array | None]:
         if factor.ndim != 2 or len(factor) != size:
             raise _refuse(f"LowRank of shape {factor.shape}", x, size)
         return Factored(size, factor), None
+    if isinstance(weights, BlockDiagonal):
+        return listed(blocks_of(weights, x)), None
     if is_sparse(weights):
         if weights.shape != (size, size):
             raise _refuse(f"a sparse matrix of shape {weights.shape}", x, size)

@@ -4,14 +4,18 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from flaxlap._src.algebra import support
+from flaxlap._src.algebra.aliases import Aliased, base_of
 from flaxlap._src.algebra.contract import contract
+from flaxlap._src.algebra.edges import EdgeJet, Entries
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, Operand, add, linear
-from flaxlap._src.algebra.metric import HIGHEST, Metric
-from flaxlap._src.algebra.term import Term
+from flaxlap._src.algebra.metric import HIGHEST, Diagonal, Metric, look_up
+from flaxlap._src.algebra.support import DEAD
+from flaxlap._src.algebra.term import Term, masked
 from flaxlap._src.interpret import operands
 from flaxlap._src.interpret.context import Call, Context, rule_for
 from flaxlap._src.interpret.slopes import Slopes
@@ -34,13 +38,76 @@ def _trace_of_square_by_rows(term: Term, inverse: jax.Array, metric: Metric) -> 
     return jnp.sum(solved * weighted, (0, -2, -1))
 
 
-def _log_determinant(x: JetArray, metric: Metric) -> tuple[Jacobian, MaybeArray]:
+def _by_entries(
+    rows: jax.Array, inputs: jax.Array, data: jax.Array, inverse: jax.Array, metric: Diagonal
+) -> tuple[Jacobian, jax.Array]:
+    """The Jacobian and the trace of the square, from rows of derivatives data[entries, *batch, columns].
+
+    With M = J A^-1, only entries that share an input meet: e and f give M[e, row f] M[f, row e].
+    """
+    batch, count, total = inverse.shape[:-2], inverse.shape[-1], len(rows)
+    solved = jnp.einsum(
+        "ebc,bcj->bej", data.reshape(total, -1, count), inverse.reshape(-1, count, count), precision=HIGHEST
+    )
+    inputs, numbers = jnp.where(inputs == DEAD, metric.size, inputs), jnp.arange(total, dtype=jnp.int32)
+    # For each input and row: the first entry that has both, or one past the last.
+    first = (
+        jnp.full((metric.size + 1, count), total, jnp.int32).at[inputs, rows].min(numbers).at[-1].set(total)
+    )
+    partners = look_up(first, inputs) * count + rows[:, None]
+    is_met = partners < total * count
+
+    def of_matrix(solved: jax.Array) -> tuple[jax.Array, jax.Array]:
+        merged = jax.ops.segment_sum(solved, look_up(first, (inputs, rows)), total)
+        pairs = masked(solved * look_up(merged.ravel(), jnp.where(is_met, partners, 0)), is_met).sum(1)
+        by_input = lambda x: jax.ops.segment_sum(x, inputs, metric.size)
+        return by_input(look_up(solved, (numbers, rows))), by_input(pairs)
+
+    slopes, squares = (x.T.reshape(-1, *batch) for x in lax.map(of_matrix, solved))
+    index = np.arange(metric.size).reshape(-1, *[1] * len(batch))
+    return Jacobian.of(batch, [Term(slopes, index)]), metric.lower(Term(squares, index), index).sum(0)
+
+
+def _entries(x: JetArray, context: Context) -> tuple[bool, Entries] | None:
+    """If its structure is found at run time: whether `x` is sparse by columns, and its flat entries."""
+    metric, aliases, last = context.metric, context.aliases, (x.ndim - 2, x.ndim - 1)
+    if aliases is None:
+        return None
+    cover = lambda axis: x.jacobian.cover(a for a in range(x.ndim) if a != axis)
+    if isinstance(x, EdgeJet):
+        axis, parts = x.edges.axis, [x.edges.flat()]
+    elif (
+        isinstance(metric, Aliased)
+        and len(cover(axis := min(last, key=lambda a: len(cover(a))))) < metric.size
+    ):
+        parts = []
+    else:
+        return None
+    if x.jacobian.terms:
+        index, count = cover(axis), x.shape[axis]
+        data = jnp.moveaxis(x.jacobian.onto(index, x.dtype), 1 + axis, 1)
+        inputs = jnp.broadcast_to(aliases.inputs(index).reshape(len(index), -1), data.shape[:2])
+        rows = jnp.tile(jnp.arange(count, dtype=jnp.int32), len(index))
+        parts.append((rows, inputs.ravel(), data.reshape(-1, *data.shape[2:])))
+    rows, inputs, data = map(jnp.concatenate, zip(*parts))
+    return axis == last[1], (rows, inputs, data)
+
+
+def _log_determinant(x: JetArray, context: Context) -> tuple[Jacobian, MaybeArray]:
     """J = tr(A^-1 J_A) and L = tr(A^-1 L_A) - <tr(A^-1 J_A A^-1 J_A)>."""
     inverse, rows, columns = invert(x.value), x.ndim - 2, x.ndim - 1
-    jacobian = x.jacobian.scale(inverse.mT).sum([rows, columns])
     laplacian = linear(lambda lap: jnp.sum(inverse.mT * lap, (rows, columns)), x.laplacian)
+    metric, base = context.metric, base_of(context.metric)
+    if isinstance(base, Diagonal) and (found := _entries(x, context)):
+        jacobian, square = _by_entries(*found[1], inverse.mT if found[0] else inverse, base)
+        return jacobian, add(laplacian, -square)
+    jacobian = x.jacobian.scale(inverse.mT).sum([rows, columns])
     if not x.jacobian.terms:
         return jacobian, laplacian
+    if isinstance(metric, Aliased):
+        jacobian = metric.aliases.resolved(jacobian)
+        if min(len(x.jacobian.cover([axis])) for axis in (rows, columns)) ** 2 >= metric.size * x.shape[-1]:
+            x = JetArray(x.value, metric.aliases.resolved(x.jacobian), None)
     width = len(x.jacobian.cover([rows, columns]))
     if len(x.jacobian.cover([columns])) ** 2 < width * x.shape[-1]:
         square = _trace_of_square_by_rows(x.jacobian.single([columns]), inverse, metric)
@@ -53,7 +120,7 @@ def _log_determinant(x: JetArray, metric: Metric) -> tuple[Jacobian, MaybeArray]
 
 
 def _slogdet_by_kernel(x: JetArray, context: Context) -> list[Operand] | None:
-    if not x.jacobian.terms or jnp.iscomplexobj(x.value):
+    if not x.jacobian.terms or isinstance(x, EdgeJet) or jnp.iscomplexobj(x.value):
         return None
     index = x.jacobian.cover([x.ndim - 2, x.ndim - 1])
     # Sparse rows or columns make the closed form cheaper than any pass over a dense Jacobian.
@@ -81,7 +148,7 @@ def determinant(call: Call) -> list[Operand]:
     if results := _slogdet_by_kernel(x, call.context):
         return results
     sign, logarithm = call.primals()
-    jacobian, laplacian = _log_determinant(x, call.context.metric)
+    jacobian, laplacian = _log_determinant(x, call.context)
     if not jnp.iscomplexobj(sign):
         return [sign, JetArray.of(logarithm, jacobian, laplacian)]
 

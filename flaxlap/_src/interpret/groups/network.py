@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from flaxlap._src import tuning, versions
 from flaxlap._src.algebra import support
+from flaxlap._src.algebra.aliases import Aliased
 from flaxlap._src.algebra.jet import JetArray, Operand, linear
 from flaxlap._src.algebra.metric import Diagonal
 from flaxlap._src.algebra.span import Span
@@ -38,6 +39,8 @@ def _obstacle(call: Call) -> str | None:
         return 'kernels="xla"'
     if versions.is_eager():
         return "the call is not under jit"
+    if isinstance(metric, Aliased):
+        return "the inputs of its slots are found at run time"
     directions = len({i for index in indices for i in index.ravel().tolist()} - {support.DEAD})
     is_full = not isinstance(metric, (Diagonal, Span))
     if directions > (tuning.MAX_NETWORK_ROWS_OF_FULL_METRIC if is_full else tuning.MAX_NETWORK_ROWS):
@@ -61,7 +64,9 @@ def network(call: Call) -> Sequence[Operand] | Declined:
     def run(*traced: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(map(id, samples), traced))
         args = _mapped(lambda x: replaced.get(id(x), x), call.args)
-        results.extend(interpreter.evaluate(body, args, dataclasses.replace(context, journal=journal)))
+        results.extend(
+            interpreter.evaluate(body, args, dataclasses.replace(context, journal=journal, aliases=None))
+        )
         return [*map(jnp.asarray, _arrays(results))]
 
     if isinstance(out := fused(context.kernels, run, *samples), str):
