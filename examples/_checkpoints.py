@@ -10,21 +10,22 @@ from absl import app
 class Checkpoints(ocp.CheckpointManager):
     """Keeps a pytree of arrays and the energy of each step so far. A save is whole or absent."""
 
-    def __init__(self, folder: pathlib.Path, problem: str) -> None:
+    def __init__(self, folder: pathlib.Path) -> None:
         options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
         super().__init__(folder.resolve(), options=options)
-        self.problem = problem
 
-    def write(self, arrays: Any, history: list[float]) -> None:
-        notes = ocp.args.JsonSave({"problem": self.problem, "history": history})
+    def write(self, problem: str, arrays: Any, history: list[float]) -> None:
+        notes = ocp.args.JsonSave({"problem": problem, "history": history})
         self.save(len(history), args=ocp.args.Composite(arrays=ocp.args.StandardSave(arrays), notes=notes))
 
-    def read(self, like: Any) -> tuple[Any, list[float]]:
-        """The latest arrays, sharded as `like` is, and the history."""
+    def read_notes(self) -> tuple[str, list[float]]:
+        """The problem of the latest checkpoint, and its history."""
         notes = self._read("notes", ocp.args.JsonRestore())
-        if notes["problem"] != self.problem:
-            raise app.UsageError(f"{self.directory} is for {notes['problem']}. Choose another --output.")
-        return self._read("arrays", ocp.args.StandardRestore(like)), notes["history"]
+        return notes["problem"], notes["history"]
+
+    def read_arrays(self, like: Any) -> Any:
+        """The latest arrays, sharded as `like` is."""
+        return self._read("arrays", ocp.args.StandardRestore(like))
 
     def _read(self, item: str, how: ocp.args.CheckpointArgs) -> Any:
         step = self.latest_step()

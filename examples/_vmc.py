@@ -1,11 +1,12 @@
-"""Variational Monte Carlo with K-FAC, with the walkers sharded over all devices of all processes."""
+"""Variational Monte Carlo, with the walkers sharded over all devices of all processes."""
 
 import functools
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import _checkpoints
+import _optimizers
 import _plot
 import _runs
 import jax
@@ -18,7 +19,6 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import flaxlap
-import flaxlap.kfac
 
 flags.DEFINE_integer("steps", 1000, "Training steps.", lower_bound=1)
 flags.DEFINE_integer("walkers", 512, "Markov chains, over all devices.", lower_bound=2)
@@ -35,12 +35,13 @@ FLAGS = flags.FLAGS
 
 
 class Problem(NamedTuple):
-    """A Hamiltonian and how to sample it. The functions take one walker, x."""
+    """A Hamiltonian, and how to sample and train its wave function. The functions take one walker, x."""
 
     name: str
     description: str  # a checkpoint with another description is refused
     exact_energy: float | None
     make_model: Callable[[nnx.Rngs], nnx.Module]  # model(x) is log psi
+    make_optimizer: Callable[[Any, jax.Array], _optimizers.Kfac | _optimizers.Spring]  # of (model, walkers)
     local_energy: Callable[[Any, jax.Array], jax.Array]  # of (model, x)
     draw: Callable[[jax.Array], jax.Array]  # a first x, from a key
     propose: Callable[..., tuple[jax.Array, Any]]  # (key, x, reach) -> y, log p(x | y) - log p(y | x)
@@ -79,13 +80,11 @@ def measure(problem: Problem, model: Any, walkers: jax.Array) -> jax.Array:
 
 @jax.jit
 def learn(model: Any, optimizer: Any, walkers: jax.Array, energies: jax.Array) -> tuple[Any, Any, jax.Array]:
-    """One K-FAC step along dE = 2 Re mean(conj(E_L - E) d log psi). Also returns E."""
+    """One step of the optimizer. Also returns the energy."""
     energy = jnp.nanmean(energies.real)
     excess = jnp.nan_to_num(energies - energy)
     excess /= jnp.maximum(1, abs(excess) / (5 * abs(excess).mean() + 1e-12))  # tames the walkers near nodes
-    excess -= excess.mean()
-    grads = nnx.grad(lambda model: 2 * jnp.mean(excess.conj() * jax.vmap(model)(walkers)).real)(model)
-    optimizer.update(model, grads, walkers)
+    optimizer.descend(model, walkers, excess - excess.mean())
     return model, optimizer, energy
 
 
@@ -118,7 +117,25 @@ def evaluate(problem: Problem, model: Any, chains: Chains) -> tuple[float, float
     return _runs.finite(mean, "the final energy"), _runs.finite(error, "the final energy's error")
 
 
-def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: Any) -> tuple[Any, Chains]:
+def label(problem: Problem) -> str:
+    return f"{problem.description}, {FLAGS.walkers} walkers"
+
+
+def choose(problems: Sequence[Problem], checkpoints: _checkpoints.Checkpoints) -> tuple[Problem, list[float]]:
+    """The problem to go on with, and its energies so far."""
+    if not FLAGS.resume or checkpoints.latest_step() is None:
+        return problems[0], []
+    stored, history = checkpoints.read_notes()
+    for problem in problems:
+        if label(problem) == stored:
+            return problem, history
+    raise app.UsageError(f"{checkpoints.directory} is for {stored}. Choose another --output.")
+
+
+def train(problems: Sequence[Problem], folder: pathlib.Path, mesh: Mesh) -> tuple[Problem, Any, Chains]:
+    checkpoints = _checkpoints.Checkpoints(folder / _runs.CHECKPOINTS)
+    problem, history = choose(problems, checkpoints)
+
     def start() -> tuple[Any, Chains]:
         model = problem.make_model(nnx.Rngs(jax.random.key(FLAGS.seed, impl="rbg")))  # quick to compile
         keys = jax.random.split(jax.random.key(FLAGS.seed), FLAGS.walkers + 1)
@@ -126,16 +143,13 @@ def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: An
 
     shared, sharded = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("walkers"))
     model, chains = jax.jit(start, out_shardings=(shared, Chains(sharded, shared, shared)))()
-    optimizer = flaxlap.kfac.Optimizer(model, chains.walkers, **kfac_options)
+    optimizer = problem.make_optimizer(model, chains.walkers)
 
     def arrays() -> dict[str, Any]:
         return {"model": nnx.state(model), "optimizer": nnx.state(optimizer), "chains": chains}
 
-    checkpoints = _checkpoints.Checkpoints(
-        folder / _runs.CHECKPOINTS, f"{problem.description}, {FLAGS.walkers} walkers"
-    )
-    if FLAGS.resume and checkpoints.latest_step() is not None:
-        saved, history = checkpoints.read(arrays())
+    if history:
+        saved = checkpoints.read_arrays(arrays())
         nnx.update(model, saved["model"])
         nnx.update(optimizer, saved["optimizer"])
         chains = saved["chains"]
@@ -143,7 +157,7 @@ def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: An
     else:
         if FLAGS.resume:
             say(f"nothing to resume in {folder}: starting from step 0")
-        chains, history = burn_in(problem, model, chains), []
+        chains = burn_in(problem, model, chains)
 
     for step in (bar := progress("training", len(history), FLAGS.steps)):
         chains = jax.block_until_ready(walk(problem, model, chains, adapt=True))
@@ -154,15 +168,19 @@ def train(problem: Problem, folder: pathlib.Path, mesh: Mesh, **kfac_options: An
         if (step + 1) % FLAGS.checkpoint_every == 0 or step + 1 == FLAGS.steps:
             largest = np.max([np.abs(np.asarray(x)).max() for x in jax.tree.leaves(model)])
             _runs.finite(largest, f"a parameter after step {step + 1}")
-            checkpoints.write(arrays(), history)
+            checkpoints.write(label(problem), arrays(), history)
     checkpoints.close()
     if jax.process_index() == 0:
         _plot.convergence(folder / _runs.PLOT, history, "energy", problem.exact_energy)
-    return model, chains
+    return problem, model, chains
 
 
-def solve(problem: Problem, **kfac_options: Any) -> None:
-    """Trains, plots, and prints the energy."""
+def solve(problems: Sequence[Problem]) -> None:
+    """Trains, plots, and prints the energy.
+
+    The problems are the ways that the flags leave open to solve one system. A new run takes the first, and a
+    resumed run the one that it began with.
+    """
     logging.set_verbosity(logging.WARNING)
     jax.config.update("jax_default_matmul_precision", "highest")  # a GPU must sample the psi that it measures
     if (FLAGS.num_processes > 1) != bool(FLAGS.coordinator):
@@ -170,7 +188,7 @@ def solve(problem: Problem, **kfac_options: Any) -> None:
     if FLAGS.process_id >= FLAGS.num_processes:
         raise app.UsageError("--process_id must be less than --num_processes.")
     _runs.check_flags()
-    folder = pathlib.Path(FLAGS.output or f"runs/{problem.name}")
+    folder = pathlib.Path(FLAGS.output or f"runs/{problems[0].name}")
     if FLAGS.process_id == 0:
         _runs.claim(folder)
     if FLAGS.coordinator:
@@ -187,7 +205,8 @@ def solve(problem: Problem, **kfac_options: Any) -> None:
         _runs.set_aside(folder)
     multihost_utils.sync_global_devices("the folder is ready")
     with jax.set_mesh(mesh := Mesh(jax.devices(), "walkers")):
-        mean, error = evaluate(problem, *train(problem, folder, mesh, **kfac_options))
+        problem, model, chains = train(problems, folder, mesh)
+        mean, error = evaluate(problem, model, chains)
     say(f"plot {folder / _runs.PLOT}")
     if problem.exact_energy is not None:
         say(f"exact {problem.exact_energy:.6f}")

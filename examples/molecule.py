@@ -4,6 +4,9 @@ python examples/molecule.py He
 python examples/molecule.py --atoms "He 0 0 0; H 0 0 1.46" --charge 1
 """
 
+import functools
+
+import _optimizers
 import _vmc
 import jax
 import jax.numpy as jnp
@@ -19,12 +22,29 @@ MOLECULES = {  # the atoms, and the exact energy
     "H2": ("H 0 0 0; H 0 0 1.4", -1.174476),
     "LiH": ("Li 0 0 0; H 0 0 3.015", -8.070548),
 }
+OPTIMIZERS = {  # the first is the default
+    "spring": functools.partial(
+        _optimizers.Spring,
+        learning_rate=lambda step: 0.05 / (1 + step / 500),
+        damping=1e-3,
+        momentum=0.95,
+        longest_move=0.1,
+    ),
+    "kfac": functools.partial(
+        _optimizers.Kfac,
+        learning_rate=lambda step: 0.1 / (1 + step / 300),
+        damping=1e-3,
+        norm_constraint=1e-2,
+        inverse_update_period=5,
+    ),
+}
 
 flags.DEFINE_string("atoms", None, 'Elements and coordinates in bohr, as in "H 0 0 0; H 0 0 1.4".')
 flags.DEFINE_integer("charge", 0, "The net charge.")
 flags.DEFINE_integer("spin", None, "Electrons up less electrons down. By default 0 or 1.", lower_bound=0)
+flags.DEFINE_enum("optimizer", None, [*OPTIMIZERS], "By default spring, or that of the run to resume.")
 FLAGS = flags.FLAGS
-FLAGS.set_default("steps", 800)
+FLAGS.set_default("steps", 1500)
 FLAGS.set_default("evaluation_steps", 600)
 
 
@@ -46,7 +66,7 @@ def coulomb(charges: np.ndarray, positions: jax.Array) -> jax.Array:
     return jnp.sum(charges[i] * charges[j] / jnp.linalg.norm(positions[i] - positions[j], axis=-1))
 
 
-def molecule(name: str, atoms: str, exact_energy: float | None) -> _vmc.Problem:
+def molecule(name: str, atoms: str, exact_energy: float | None, optimizer: str) -> _vmc.Problem:
     charges, nuclei = parse(atoms)
     electrons = int(charges.sum()) - FLAGS.charge
     spin = electrons % 2 if FLAGS.spin is None else FLAGS.spin
@@ -73,9 +93,10 @@ def molecule(name: str, atoms: str, exact_energy: float | None) -> _vmc.Problem:
 
     return _vmc.Problem(
         name=name,
-        description=f"{atoms} with {up} + {down} electrons",
+        description=f"{atoms} with {up} + {down} electrons" + (" by SPRING" if optimizer == "spring" else ""),
         exact_energy=None if FLAGS.charge or spin else exact_energy,
         make_model=lambda rngs: Network(charges, nuclei, up, down, rngs),
+        make_optimizer=OPTIMIZERS[optimizer],
         local_energy=local_energy,
         draw=draw,
         propose=propose,
@@ -85,18 +106,13 @@ def molecule(name: str, atoms: str, exact_energy: float | None) -> _vmc.Problem:
 
 def main(argv: list[str]) -> None:
     if FLAGS.atoms and len(argv) == 1:
-        problem = molecule("molecule", FLAGS.atoms, None)
+        name, (atoms, exact_energy) = "molecule", (FLAGS.atoms, None)
     elif not FLAGS.atoms and len(argv) == 2 and argv[1] in MOLECULES:
-        problem = molecule(argv[1], *MOLECULES[argv[1]])
+        name, (atoms, exact_energy) = argv[1], MOLECULES[argv[1]]
     else:
         raise app.UsageError(f"Name one of {', '.join(MOLECULES)}, or give --atoms.")
-    _vmc.solve(
-        problem,
-        learning_rate=lambda step: 0.1 / (1 + step / 300),
-        damping=1e-3,
-        norm_constraint=1e-2,
-        inverse_update_period=5,
-    )
+    optimizers = [FLAGS.optimizer] if FLAGS.optimizer else OPTIMIZERS
+    _vmc.solve([molecule(name, atoms, exact_energy, optimizer) for optimizer in optimizers])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 The network sees f alone. The solution, from which f is worked out by hand, only measures the error.
 
 python examples/pinn.py
+python examples/pinn.py --optimizer gauss_newton
 """
 
 import pathlib
@@ -19,8 +20,11 @@ from flax import nnx
 
 import flaxlap
 
+STEPS = {"adam": 9000, "gauss_newton": 1500}
+
+flags.DEFINE_enum("optimizer", "adam", [*STEPS], "Gauss-Newton takes fewer steps, and dearer ones.")
 flags.DEFINE_integer("dimensions", 100, "Of the ball.", lower_bound=1)
-flags.DEFINE_integer("steps", 9000, "Training steps.", lower_bound=1)
+flags.DEFINE_integer("steps", None, f"Training steps. By default {STEPS}.", lower_bound=1)
 flags.DEFINE_integer("batch", 128, "New points in each step.", lower_bound=1)
 flags.DEFINE_integer("seed", 0, "Seeds the parameters and the points.")
 flags.DEFINE_string("output", "runs/pinn", "The folder for the plot.")
@@ -70,19 +74,26 @@ def relative_error(model: Network, x: jax.Array) -> jax.Array:
     return jnp.linalg.norm(jax.vmap(model)(x) - exact) / jnp.linalg.norm(exact)
 
 
-def squared_residual(model: Network, x: jax.Array) -> jax.Array:
-    return (flaxlap.forward_laplacian(model)(x).laplacian + source(x)) ** 2
+def residual(model: Network, x: jax.Array) -> jax.Array:
+    return flaxlap.forward_laplacian(model)(x).laplacian + source(x)
 
 
-loss = flaxlap.chunked_mean(squared_residual, in_axes=(None, 0))
+loss = flaxlap.chunked_mean(lambda model, x: residual(model, x) ** 2, in_axes=(None, 0))
+
+
+def gauss_newton(model: Network, x: jax.Array) -> nnx.State:
+    # Far from the solution the linear model is poor, so the damping follows the loss down.
+    damping = DAMP * loss(model, x) + FLOOR
+    return flaxlap.natural_gradient(residual, model, x, damping=damping)
 
 
 @jax.jit
 def learn(
     model: Network, optimizer: nnx.Optimizer, rngs: nnx.Rngs
 ) -> tuple[Network, nnx.Optimizer, nnx.Rngs]:
+    direction = nnx.grad(loss) if FLAGS.optimizer == "adam" else gauss_newton
     # Nearly all of the volume lies next to the sphere, so training draws more from the inside.
-    optimizer.update(model, nnx.grad(loss)(model, points(rngs(), FLAGS.batch, spread=10)))
+    optimizer.update(model, direction(model, points(rngs(), FLAGS.batch, spread=10)))
     return model, optimizer, rngs
 
 
@@ -95,11 +106,11 @@ def main(argv: list[str]) -> None:
     _runs.set_aside(folder)
     rngs = nnx.Rngs(FLAGS.seed)
     model = Network(FLAGS.dimensions, rngs)
-    optimizer = nnx.Optimizer(
-        model, optax.adam(optax.cosine_decay_schedule(1e-2, FLAGS.steps)), wrt=nnx.Param
-    )
+    steps = FLAGS.steps or STEPS[FLAGS.optimizer]
+    rule, rate = (optax.adam, 1e-2) if FLAGS.optimizer == "adam" else (optax.sgd, 1.0)
+    optimizer = nnx.Optimizer(model, rule(optax.cosine_decay_schedule(rate, steps)), wrt=nnx.Param)
     watched, errors = points(rngs(), 512, FLAGS.dimensions), []
-    for step in (bar := tqdm.trange(FLAGS.steps, desc="training")):
+    for step in (bar := tqdm.trange(steps, desc="training")):
         model, optimizer, rngs = learn(model, optimizer, rngs)
         errors.append(_runs.finite(relative_error(model, watched), f"the error at step {step + 1}"))
         bar.set_postfix_str(f"error = {errors[-1]:.4f}", refresh=False)

@@ -23,9 +23,12 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_pinn(tmp_path):
-    output = finish(start(tmp_path, "pinn", "--dimensions=3", "--steps=2500", "--batch=32"))
-    assert float(output.splitlines()[-1].removeprefix("relative L2 error ")) < 0.05
+@pytest.mark.parametrize(
+    "arguments, most", [(["--steps=2500"], 0.05), (["--optimizer=gauss_newton", "--steps=100"], 0.005)]
+)
+def test_pinn(tmp_path, arguments, most):
+    output = finish(start(tmp_path, "pinn", "--dimensions=3", "--batch=32", *arguments))
+    assert float(output.splitlines()[-1].removeprefix("relative L2 error ")) < most
     assert has_plot(tmp_path / "runs/pinn")
 
 
@@ -41,6 +44,12 @@ def test_molecule(tmp_path):
     assert abs(mean + 1.174476) < 0.015  # Hartree-Fock is 0.04 off
     assert 0 < error < 0.005
     assert has_plot(tmp_path / "runs/H2")
+
+
+def test_pairs_find_the_dimers_of_the_majumdar_ghosh_ring(tmp_path):
+    arguments = ["spins", "--ring=6", "--j2=0.5", *QUICK]
+    whole = energy(finish(start(tmp_path, *arguments, "--ansatz=pairs", "--steps=150")))
+    assert whole[0] == pytest.approx(-3 * 0.75, abs=1e-3)
 
 
 def test_spins_go_on_after_a_kill_as_if_there_had_been_none(tmp_path):
@@ -121,6 +130,7 @@ def test_a_folder_in_use_is_refused(tmp_path):
         (["molecule", "He", "--spin=1"], "cannot have"),
         (["molecule", "He", "--output=file/below"], "--output must be a folder"),
         (["spins", "--ring=4", "--j2=nan"], "--j2 is nan"),
+        (["spins", "--square=3", "--ansatz=pairs"], "even number of sites"),
         (["pinn", "--output=file"], "--output must be a folder"),
     ],
 )
