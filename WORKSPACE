@@ -21,8 +21,8 @@ conda_python(
 )
 
 python_environment(
-    name = "jax_0_10",
-    lock = "//third_party/pypi:jax_0_10.lock",
+    name = "jax_0_8",
+    lock = "//third_party/pypi:jax_0_8.lock",
     python = "@python_3_11//:env/pins",
 )
 

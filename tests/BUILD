@@ -14,7 +14,7 @@ py_library(
 )
 
 ALSO_ON = {
-    "jax_0_10": [
+    "jax_0_8": [
         "control_flow_test.py",
         "hard_cases_test.py",
         "interceptor_test.py",

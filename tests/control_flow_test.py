@@ -51,7 +51,7 @@ def straight_through(x):
 
 
 # The rule mixes rows although the function does not.
-straight_through.defjvp(lambda x, t: (straight_through(*x), t[0] * jnp.sin(x[0].sum(0))))
+straight_through.defjvp(lambda x, t: (straight_through(*x), t[0] * jnp.sin(x[0].sum(0)[None])))
 
 
 @jax.custom_jvp

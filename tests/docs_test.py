@@ -15,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOCTESTS = """
 import doctest, importlib, pkgutil, sys, flaxlap
 names = [module.name for module in pkgutil.walk_packages(flaxlap.__path__, "flaxlap.")]
-names = [name for name in names if "_kfac_jax" not in name and "libflaxlap" not in name]
+names = [name for name in names if not any(word in name for word in ("_kfac_jax", "libflaxlap", "netket"))]
 results = [doctest.testmod(importlib.import_module(name)) for name in names]
 sys.exit(any(r.failed for r in results) or sum(r.attempted for r in results) < 30)
 """

@@ -141,6 +141,8 @@ def test_sown_values_survive():
 
 @pytest.mark.parametrize("hijax", [False, True])
 def test_mutable_variables(hijax):
+    if hijax and jax.__version_info__ < (0, 9):
+        pytest.skip("Flax 0.12.6 cannot make a hijax variable on JAX 0.8.3")
     plain = nnx.Sequential(Block(nnx.Rngs(0)), Counting())
     expected = jax.jit(flaxlap.forward_laplacian(plain))(X)
     model = getattr(nnx, "with_vars", nnx.vars_as)(plain, hijax=hijax, ref=not hijax)

@@ -26,6 +26,11 @@ _REASONS = {
         call_hi_primitive_linearized core_map custom_jvp_call_jaxpr custom_lin delay get_global jaxpr_call
         masked_load masked_swap mpmd_map multiple_of num_programs program_id reciprocal run_scoped
         semaphore_read semaphore_signal semaphore_wait tie""",
+    "Only JAX before 0.10 lists it: for Pallas, for `custom_transpose`, or for the old `pmap`.": """
+        add_dependency atomic_cas atomic_rmw bitcast custom_transpose_call dma_start dma_wait full_to_shard
+        get_barrier_semaphore max_contiguous pack_elementwise pgather prng_join prng_random_bits prng_seed
+        prng_split remove_memory_space repeat roll shard_to_full stochastic_round tpu_custom_call
+        unpack_elementwise xla_pmap""",
     "An experimental collective: the generic rule takes it if JAX can differentiate and batch it.": """
         all_gather_done all_gather_reduced all_gather_reduced_start all_gather_start all_to_all_done
         all_to_all_start global_array_to_host_local_array host_local_array_to_global_array

@@ -96,6 +96,7 @@ def test_loops_under_shard_map():
     assert_close(jax.jit(sharded)(WALKERS), jax.jit(mapped)(WALKERS))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 9), reason="JAX 0.8.3 cannot vmap a psum in shard_map")
 @pytest.mark.parametrize("weighted", [False, True], ids=["identity", "full"])
 def test_shard_map_inside_the_function(weighted):
     def local(rows, shared):

@@ -11,6 +11,7 @@ for name in [
     "jax.experimental.sparse",
     "jax.scipy.linalg",
     "matplotlib.figure",
+    "netket",
     "optax",
     "orbax.checkpoint",
     "pip._internal.commands.install",

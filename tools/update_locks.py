@@ -25,9 +25,9 @@ CONDA = {
 # Each lock is compiled from the .in file beside it. Those in PROJECT also take pyproject.toml's
 # dependencies, with the extras given here.
 PROJECT = {
-    "jax_0_10": ("3.11", ["test"]),
+    "jax_0_8": ("3.11", ["test"]),
     "jax_0_11": ("3.12", ["test"]),
-    "jax_0_12": ("3.12", ["benchmark", "dev", "examples", "test"]),
+    "jax_0_12": ("3.12", ["benchmark", "dev", "examples", "netket", "test"]),
     "jax_next": ("3.12", ["test"]),
     "runtime": ("3.12", []),
 }

@@ -37,6 +37,10 @@ class KernelError(Error, RuntimeError):
     """A native kernel was demanded and cannot be had."""
 
 
+class MissingPackageError(Error, ImportError):
+    """An optional dependency is not installed."""
+
+
 class EfficiencyWarning(UserWarning):
     """The result is right, but a change that the message names would make it faster."""
 

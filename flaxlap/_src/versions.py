@@ -32,6 +32,9 @@ ShardingTypeError = _core.ShardingTypeError
 
 JAX_VERSION = tuple(jax.__version_info__[:2])
 
+# For `DropVar`, `gensym` and others, which moved in JAX 0.10.
+core: Any = jex if hasattr(jex, "get_opaque_trace_state") else jax.core
+
 
 def closed(jaxpr: Any) -> Jaxpr:
     """A jaxpr from an equation's parameters, with its constants attached."""
@@ -62,7 +65,9 @@ def rewired(
 
 def bind(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
     """Applies a primitive to the parameters that an equation holds."""
-    return primitive.bind(*args, **primitive.get_bind_params(params))
+    found: Any = primitive.get_bind_params(params)
+    functions, params = found if isinstance(found, tuple) else ((), found)  # a pair before JAX 0.10
+    return primitive.bind(*functions, *args, **params)
 
 
 def bind_all(eqn: Equation, *args: jax.Array) -> list[jax.Array]:
@@ -149,8 +154,8 @@ def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
 
 def varying_mesh_axes(x: Any) -> frozenset[Any]:
     """The manual mesh axes over which an array or a type differs, inside `shard_map`."""
-    mesh_axes = getattr(x if isinstance(x, _core.AbstractValue) else jax.typeof(x), "mat", None)
-    return frozenset(mesh_axes.varying if mesh_axes else ())
+    aval: Any = x if isinstance(x, _core.AbstractValue) else jax.typeof(x)
+    return frozenset(aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", ()))
 
 
 def vary_over(x: Any, axes: frozenset[Any]) -> Any:
@@ -266,7 +271,8 @@ def without_local_references(jaxpr: Jaxpr) -> Jaxpr:
     if not holds(jaxpr, "new_ref", "empty_ref", "run_state"):
         return jaxpr
     hoisted, consts = hoist_constants(jaxpr)
-    pure = _discharge.discharge_state(hoisted, should_discharge=False)
+    discharge = getattr(_discharge, "discharge_state2", _discharge.discharge_state)  # of a closed jaxpr
+    pure = discharge(hoisted, should_discharge=False)
     return jax.make_jaxpr(lambda *args: as_function(pure)(*consts, *args))(*jaxpr.in_avals)
 
 

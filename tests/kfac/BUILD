@@ -6,7 +6,7 @@ sources()
 pytest_tests(
     srcs = glob(["**/*_test.py"]),
     also_on = {
-        "jax_0_10": ["step_test.py"],
+        "jax_0_8": ["step_test.py"],
         "jax_0_11": ["step_test.py"],
         "jax_next": ["patches_test.py"],
     },

@@ -13,6 +13,14 @@ from flaxlap._src.operators import inputs
 from flaxlap._src.transform.laplacian import Jet, forward_laplacian
 
 
+def check_masses(masses: np.ndarray | jax.Array) -> None:
+    if isinstance(masses, np.ndarray) and not (masses > 0).all():
+        raise errors.ArgumentValueError(
+            f"`masses` holds {masses.min()} at {errors.source_line()}. Give positive masses, "
+            "and `inf` for a particle that is held fixed."
+        )
+
+
 def _inverse_masses(masses: Any, x: jax.Array) -> jax.Array:
     """1 / m, with the rank of x. Masses line up with its leading axes, which count the particles."""
     if masses.ndim == x.ndim == 1 and 1 < masses.size < x.size and x.size % masses.size == 0:
@@ -23,11 +31,7 @@ def _inverse_masses(masses: Any, x: jax.Array) -> jax.Array:
             f"{x.shape}. Give masses of shape (particles,), and positions of shape (particles, dimensions) "
             "or (particles * dimensions,)."
         )
-    if isinstance(masses, np.ndarray) and not (masses > 0).all():
-        raise errors.ArgumentValueError(
-            f"`masses` holds {masses.min()} at {errors.source_line()}. Give positive masses, "
-            "and `inf` for a particle that is held fixed."
-        )
+    check_masses(masses)
     inverse = 1 / jnp.asarray(masses, jnp.promote_types(x.dtype, jnp.float32))
     return inverse.reshape(masses.shape + (1,) * (x.ndim - masses.ndim)).astype(x.dtype)
 

@@ -164,7 +164,11 @@ class _Builder:
             origin = self._origins.of(node, aval)
             return Value(aval, varies and is_differentiable(aval), depends, constant, origin)
 
-        return dataclasses.replace(node, results=tuple(result(i, y.aval) for i, y in enumerate(eqn.outvars)))
+        node = dataclasses.replace(node, results=tuple(result(i, y.aval) for i, y in enumerate(eqn.outvars)))
+        if varies and determinant.is_slogdet(node) and _stops_derivatives("sign", operands):
+            sign, log = node.results
+            return dataclasses.replace(node, results=(dataclasses.replace(sign, varies=False), log))
+        return node
 
 
 def normalise(

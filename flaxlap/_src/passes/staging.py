@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, get_opaque_trace_state
+from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from flaxlap._src import errors, versions
@@ -102,7 +102,7 @@ class RuleJet:
         self.shape, self.ndim, self.dtype = array.shape, array.ndim, array.dtype
         # Now, and not on first use: inside a function that gets differentiated it would not be constant.
         self.value = value_p(array)
-        self._trace = get_opaque_trace_state()
+        self._trace = versions.core.get_opaque_trace_state()
 
     def __repr__(self) -> str:
         return f"<flaxlap jet {self.dtype}{list(self.shape)}>"
@@ -119,7 +119,7 @@ class RuleJet:
 
 
 def is_from_outer_trace(x: object) -> bool:
-    return isinstance(x, RuleJet) and x._trace != get_opaque_trace_state()
+    return isinstance(x, RuleJet) and x._trace != versions.core.get_opaque_trace_state()
 
 
 def unwrap(x: "RuleJet | jax.Array") -> jax.Array:

@@ -7,22 +7,26 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from flaxlap._src import tuning
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.einsum import Label, is_full
+from flaxlap._src.algebra.einsum import Einsum, Label, is_full
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import (
     JetArray,
     Operand,
+    add,
     derivatives_of,
     full_laplacian,
     is_jet,
+    linear,
     rearranged,
     value_of,
 )
 from flaxlap._src.algebra.support import Index, Shape
 from flaxlap._src.algebra.term import Term
 from flaxlap._src.interpret import operands
-from flaxlap._src.interpret.context import Call, Declined, rule_for
+from flaxlap._src.interpret.context import Call, Context, Declined, rule_for
+from flaxlap._src.interpret.groups.multilinear import bilinear
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.kernels.attention import attention as attention_op
 from flaxlap._src.passes.recognise.attention import Attention, Labelled, Scale
@@ -69,6 +73,18 @@ def _slots(query: Operand, key: Operand, value: Operand, bias: Operand | None) -
     return index if len(index) <= 2 * needed else None
 
 
+def _scores_as_bias(query: Operand, key: Operand, bias: Operand | None, context: Context) -> JetArray:
+    """The derivatives of q k / sqrt(D) + bias. The kernel reads no value of a bias."""
+    sizes: dict[Label, int] = dict(zip("bihdbjhd", query.shape + key.shape))
+    einsum = Einsum(("bihd", "bjhd"), "bhij", sizes, query.dtype, None)
+    jacobian, laplacian = bilinear(einsum, [query, key], context)
+    scaled = lambda x: x * sizes["d"] ** -0.5
+    jacobian, laplacian = jacobian.map_data(scaled), linear(scaled, laplacian)
+    if is_jet(bias):
+        jacobian, laplacian = jacobian + bias.jacobian, add(laplacian, bias.laplacian)
+    return JetArray.of(jnp.zeros(jacobian.shape, query.dtype), jacobian, laplacian)
+
+
 @rule_for("<attention>")
 def attention(call: Call) -> JetArray | Declined:
     form, scope, context = call.node.op, call.scope, call.context
@@ -105,6 +121,12 @@ def attention(call: Call) -> JetArray | Declined:
     metric = operands.diagonal_weights(context.metric, index, mix.dtype)
     if metric is None or (metric and not support.is_uniform(index)):
         return Declined("the weights are not one diagonal for all rows")
+
+    # Sparse queries and keys are multiplied as they are, and the kernel gets zeros of depth 1 in their place.
+    width = sum(derivatives_of(jets[name])[0].width for name in ("query", "key"))
+    if 0 < tuning.PADDING_ALLOWED * width <= len(index):
+        bias = _scores_as_bias(jets["query"], jets["key"], bias, context)
+        jets |= {name: jnp.zeros_like(value_of(jets[name])[..., :1]) for name in ("query", "key")}
 
     arrays = {name: value_of(x) for name, x in jets.items()}
     arrays["probabilities"] = value_of(arranged(form.probabilities, heads, rows, keys))

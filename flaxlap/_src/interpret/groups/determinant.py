@@ -119,36 +119,40 @@ def _log_determinant(x: JetArray, context: Context) -> tuple[Jacobian, MaybeArra
     return jacobian, add(laplacian, -square)
 
 
-def _slogdet_by_kernel(x: JetArray, context: Context) -> list[Operand] | None:
-    if not x.jacobian.terms or isinstance(x, EdgeJet) or jnp.iscomplexobj(x.value):
+def _by_kernel(x: JetArray, context: Context) -> tuple[jax.Array, jax.Array, Jacobian, jax.Array] | None:
+    """The sign, log |det|, and the derivatives of log det."""
+    if not x.jacobian.terms or isinstance(x, EdgeJet):
         return None
     index = x.jacobian.cover([x.ndim - 2, x.ndim - 1])
     # Sparse rows or columns make the closed form cheaper than any pass over a dense Jacobian.
     if not support.is_uniform(index) or 2 * len(x.jacobian.cover()) < len(index):
         return None
-    weights = operands.diagonal_weights(context.metric, index, x.dtype)
+    weights = operands.diagonal_weights(context.metric, index, jnp.finfo(x.dtype).dtype)
     if weights is None:
         return None
     batch, matrices = x.shape[:-2], (math.prod(x.shape[:-2]), *x.shape[-2:])
-    sign, logarithm, jacobian, laplacian = slogdet_op(
-        context.kernels,
+    arrays = dict(
         matrix=x.value.reshape(matrices),
         jacobian=x.jacobian.onto(index, x.dtype).reshape(len(index), *matrices),
         laplacian=linear(lambda lap: lap.reshape(matrices), x.laplacian),
-        **weights,
     )
-    term = Term(jacobian.reshape(len(index), *batch), index[..., 0, 0])
-    jet = JetArray.of(logarithm.reshape(batch), Jacobian.of(batch, [term]), laplacian.reshape(batch))
-    return [sign.reshape(batch), jet]
+    parts = {name: linear(jnp.real, array) for name, array in arrays.items()}
+    if jnp.iscomplexobj(x.value):
+        parts |= {f"{name}_imag": linear(jnp.imag, array) for name, array in arrays.items()}
+    sign, logarithm, data, laplacian, *imaginary = slogdet_op(context.kernels, **parts, **weights)
+    if imaginary:
+        sign, data, laplacian = map(lax.complex, (sign, data, laplacian), imaginary)
+    jacobian = Jacobian.of(batch, [Term(data.reshape(len(index), *batch), index[..., 0, 0])])
+    return sign.reshape(batch), logarithm.reshape(batch), jacobian, laplacian.reshape(batch)
 
 
 @rule_for("<determinant>")
 def determinant(call: Call) -> list[Operand]:
     (x,) = call.jets
-    if results := _slogdet_by_kernel(x, call.context):
-        return results
-    sign, logarithm = call.primals()
-    jacobian, laplacian = _log_determinant(x, call.context)
+    sign, logarithm, jacobian, laplacian = _by_kernel(x, call.context) or (
+        *call.primals(),
+        *_log_determinant(x, call.context),
+    )
     if not jnp.iscomplexobj(sign):
         return [sign, JetArray.of(logarithm, jacobian, laplacian)]
 

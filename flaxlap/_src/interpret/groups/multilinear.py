@@ -35,7 +35,7 @@ def _as_matrix_product(einsum: Einsum, factors: Sequence[Operand], context: Cont
     return JetArray.of(place(flat.value), place(flat.jacobian), linear(place, flat.laplacian))
 
 
-def _bilinear(einsum: Einsum, factors: Sequence[Operand], context: Context) -> Derivatives:
+def bilinear(einsum: Einsum, factors: Sequence[Operand], context: Context) -> Derivatives:
     parts = []
     for side, x in enumerate(factors):
         if is_jet(x):
@@ -73,7 +73,7 @@ def _trilinear(form: Multilinear, factors: Sequence[Operand], context: Context) 
 
 def _product(call: Call, einsum: Einsum, factors: Sequence[Operand]) -> JetArray:
     plain = _as_matrix_product(einsum, factors, call.context)
-    return plain or JetArray.of(call.primal(), *_bilinear(einsum, factors, call.context))
+    return plain or JetArray.of(call.primal(), *bilinear(einsum, factors, call.context))
 
 
 def _with_own_sharding(call: Call, jet: JetArray) -> JetArray:

@@ -33,6 +33,7 @@ class AttentionWorker {
     const T* diagonal = call_.diagonal.at(call_.batch, sample);
     const int64_t heads = call_.heads;
     for (int64_t k = 0; k < call_.slots; ++k) {
+      if (k + 1 < call_.slots) PrefetchSlot(k + 1);
       const T weight = diagonal ? diagonal[k] : T(1);
       const T* query = Head(call_.query_jacobian, d_) + k * n_ * heads * d_;
       MoveScores(query, Head(call_.key_jacobian, d_) + k * m_ * heads * d_, Scores(call_.bias_jacobian, k));
@@ -68,6 +69,21 @@ class AttentionWorker {
     return array
                ? array.at(call_.batch, sample_) + (array.shared ? slot : slot * call_.heads + head_) * n_ * m_
                : nullptr;
+  }
+
+  // One head's rows are short and far apart, so the processor would not fetch them ahead on its own.
+  FLAXLAP_INLINE void PrefetchSlot(int64_t slot) const {
+    const auto fetch = [&](const auto& array, int64_t rows, int64_t depth) FLAXLAP_INLINE_LAMBDA {
+      const int64_t step = call_.heads * depth;
+      const T* row = Head(array, depth) + slot * rows * step;
+      for (int64_t i = 0; i < rows; ++i, row += step) {
+        for (int64_t d = 0; d < depth; d += 64 / sizeof(T)) __builtin_prefetch(row + d, 0, 2);
+      }
+    };
+    fetch(call_.key_jacobian, m_, d_);
+    fetch(call_.query_jacobian, n_, d_);
+    fetch(call_.value_jacobian, m_, e_);
+    fetch(call_.out_jacobian, n_, e_);
   }
 
   // Two keys at a time, which halves the stores.

@@ -49,10 +49,9 @@ def over_batch(
             others = [
                 tuple(name for name in mesh.axis_names if name in split - _mesh_axes(own)) for own in outputs
             ]
-            parts = local(*args)
-            # Under an explicit mesh, JAX would put sharding constraints into the reduction.
+            # Under an explicit mesh, JAX would put sharding constraints into the local program.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return tuple(map(jax.lax.psum, parts, others))
+                return tuple(map(jax.lax.psum, local(*args), others))
 
         return mesh, summed, outputs, inputs
 

@@ -22,11 +22,19 @@ def reference(
     jacobian: jax.Array,  # [K, G, N, N]
     laplacian: jax.Array | None = None,  # [G, N, N]
     diagonal: jax.Array | None = None,  # [K]
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    **imaginary: jax.Array,  # matrix_imag, jacobian_imag and laplacian_imag, for complex matrices
+) -> tuple[jax.Array, ...]:
     """Returns the sign [G], log |det| [G], and the Jacobian [K, G] and Laplacian [G] of log det.
 
-    With M_k = A^-1 J_k: J'_k = tr M_k and L' = tr(A^-1 L) - sum_k w_k tr(M_k M_k).
+    With M_k = A^-1 J_k: J'_k = tr M_k and L' = tr(A^-1 L) - sum_k w_k tr(M_k M_k). For complex matrices
+    these are the real parts, and the imaginary parts of the sign, the Jacobian and the Laplacian follow.
     """
+    if imaginary:
+        parts = dict(matrix=matrix, jacobian=jacobian, laplacian=laplacian)
+        whole = {name: jax.lax.complex(x, imaginary[f"{name}_imag"]) for name, x in parts.items() if x is not None}
+        weights = None if diagonal is None else diagonal.astype(whole["matrix"].dtype)
+        sign, logarithm, moved, total = reference(**whole, diagonal=weights)
+        return sign.real, logarithm, moved.real, total.real, sign.imag, moved.imag, total.imag
     sign, logarithm = jnp.linalg.slogdet(matrix)
     inverse = invert(matrix)
     moved = jnp.einsum("gij,kgjl->kgil", inverse, jacobian, precision=HIGHEST)
@@ -44,7 +52,7 @@ def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
 
 slogdet = Op(
     "slogdet",
-    ("matrix", "jacobian", "laplacian", "diagonal"),
+    ("matrix", "jacobian", "laplacian", "diagonal", "matrix_imag", "jacobian_imag", "laplacian_imag"),
     reference,
     accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
     checks=[

@@ -1,3 +1,5 @@
+#include <complex>
+
 #include "flaxlap/_src/kernels/slogdet/call.h"
 
 #define FLAXLAP_KERNEL "flaxlap/_src/kernels/slogdet/cpu.inc.h"
@@ -7,7 +9,8 @@ namespace flaxlap::cpu {
 
 template <class T>
 Work Divide(const SlogdetCall<T>& c, int64_t) {
-  return {c.batch.count() * c.matrices, (c.slots + 4.0) * c.size * (c.size + 8) * (c.size + 8)};
+  const int products = c.matrix_imag ? 4 : 1;
+  return {c.batch.count() * c.matrices, products * (c.slots + 4.0) * c.size * (c.size + 8) * (c.size + 8)};
 }
 
 }  // namespace flaxlap::cpu

@@ -1,103 +1,194 @@
 // The slogdet jet. One matrix is a task.
 
-template <class T>
-FLAXLAP_INLINE void SubtractMultiple(T* row, T factor, const T* other, int64_t start, int64_t stop) {
-  for (int64_t j = start / kLanes<T> * kLanes<T>; j < stop; j += kLanes<T>)
-    Store(row + j, Load(row + j) - factor * Load(other + j));
-}
+// A square matrix in scratch memory, whose entries S are T or std::complex<T>. A row holds the real parts and
+// then any imaginary parts, each padded to whole vectors.
+template <class T, class S>
+struct Square {
+  static constexpr bool kComplex = !std::is_same_v<S, T>;
+  T* data;
+  int64_t n, half = Padded<T>(n), stride = kComplex ? 2 * half : half;
+
+  FLAXLAP_INLINE T* Row(int64_t i) const { return data + i * stride; }
+
+  FLAXLAP_INLINE S operator()(int64_t i, int64_t j) const {
+    if constexpr (kComplex) {
+      return {Row(i)[j], Row(i)[half + j]};
+    } else {
+      return Row(i)[j];
+    }
+  }
+
+  // The 1-norm, by which LAPACK chooses pivots too.
+  FLAXLAP_INLINE T Size(int64_t i, int64_t j) const {
+    return kComplex ? std::abs(Row(i)[j]) + std::abs(Row(i)[half + j]) : std::abs(Row(i)[j]);
+  }
+
+  void Swap(int64_t i, int64_t other) const { std::swap_ranges(Row(i), Row(i + 1), Row(other)); }
+
+  // Row i -= factor times the other row, from about the column `start` on.
+  FLAXLAP_INLINE void Subtract(int64_t i, S factor, int64_t other, int64_t start) const {
+    T *const to = Row(i), *const from = Row(other);
+    for (int64_t j = start / kLanes<T> * kLanes<T>; j < n; j += kLanes<T>) {
+      if constexpr (kComplex) {
+        const Vector<T> x = Load(from + j), y = Load(from + half + j);
+        Store(to + j, Load(to + j) - factor.real() * x + factor.imag() * y);
+        Store(to + half + j, Load(to + half + j) - factor.real() * y - factor.imag() * x);
+      } else {
+        Store(to + j, Load(to + j) - factor * Load(from + j));
+      }
+    }
+  }
+
+  FLAXLAP_INLINE void Divide(int64_t i, S divisor) const {
+    T* const row = Row(i);
+    [[maybe_unused]] const S factor = T(1) / divisor;
+    for (int64_t j = 0; j < n; j += kLanes<T>) {
+      if constexpr (kComplex) {
+        const Vector<T> x = Load(row + j), y = Load(row + half + j);
+        Store(row + j, factor.real() * x - factor.imag() * y);
+        Store(row + half + j, factor.real() * y + factor.imag() * x);
+      } else {
+        Store(row + j, Load(row + j) / divisor);
+      }
+    }
+  }
+
+  // The library's complex product also checks for NaN, which would double the cost of a trace.
+  static FLAXLAP_INLINE S Times(S a, S b) {
+    if constexpr (kComplex) {
+      return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
+    } else {
+      return a * b;
+    }
+  }
+
+  S Trace() const {
+    S total = 0;
+    for (int64_t i = 0; i < n; ++i) total += (*this)(i, i);
+    return total;
+  }
+
+  S TraceOfSquare() const {
+    const auto pair = [&](int64_t i, int64_t j) { return Times((*this)(i, j), (*this)(j, i)); };
+    S total = 0;
+    for (int64_t i = 0; i < n; ++i) {
+      S even = 0, odd = 0;
+      int64_t j = 0;
+      for (; j + 1 < i; j += 2) {
+        even += pair(i, j);
+        odd += pair(i, j + 1);
+      }
+      if (j < i) even += pair(i, j);
+      total += T(2) * (even + odd) + pair(i, i);
+    }
+    return total;
+  }
+};
 
 // Reduces [A | I] to [U | L^-1 P] with row pivoting, and then to [I | A^-1]. Returns sign and log |det|.
-template <class T>
-std::pair<T, T> Invert(T* a, T* inverse, int64_t n) {
-  const int64_t stride = Padded<T>(n);
-  std::fill_n(inverse, n * stride, T(0));
-  for (int64_t i = 0; i < n; ++i) inverse[i * stride + i] = 1;
-  T sign = 1;
+template <class T, class S>
+std::pair<S, T> Invert(const Square<T, S> a, const Square<T, S> inverse) {
+  const int64_t n = a.n;
+  std::fill_n(inverse.data, n * inverse.stride, T(0));
+  for (int64_t i = 0; i < n; ++i) inverse.Row(i)[i] = 1;
+  S sign = 1;
   double logarithm = 0;
   bool singular = false;
   for (int64_t c = 0; c < n; ++c) {
     int64_t best = c;
     for (int64_t i = c + 1; i < n; ++i) {
-      if (std::abs(a[i * stride + c]) > std::abs(a[best * stride + c])) best = i;
+      if (a.Size(i, c) > a.Size(best, c)) best = i;
     }
     if (best != c) {
-      std::swap_ranges(a + c * stride, a + (c + 1) * stride, a + best * stride);
-      std::swap_ranges(inverse + c * stride, inverse + (c + 1) * stride, inverse + best * stride);
+      a.Swap(c, best);
+      inverse.Swap(c, best);
       sign = -sign;
     }
-    const T pivot = a[c * stride + c];
-    singular |= pivot == 0;
-    sign *= pivot < 0 ? T(-1) : pivot > 0 ? T(1) : pivot;
-    logarithm += std::log(std::abs(static_cast<double>(pivot)));
-    for (int64_t i = c + 1; i < n && pivot != 0; ++i) {
-      const T factor = a[i * stride + c] / pivot;
-      SubtractMultiple(a + i * stride, factor, a + c * stride, c, n);
-      SubtractMultiple(inverse + i * stride, factor, inverse + c * stride, 0, n);
+    const S pivot = a(c, c);
+    const T size = std::abs(pivot);
+    singular |= size == 0;
+    if constexpr (Square<T, S>::kComplex) {
+      sign *= pivot / size;
+    } else {
+      sign *= pivot < 0 ? T(-1) : pivot > 0 ? T(1) : pivot;
+    }
+    logarithm += std::log(static_cast<double>(size));
+    for (int64_t i = c + 1; i < n && size != 0; ++i) {
+      const S factor = a(i, c) / pivot;
+      a.Subtract(i, factor, c, c);
+      inverse.Subtract(i, factor, c, 0);
     }
   }
   for (int64_t i = n - 1; i >= 0; --i) {
-    T* row = inverse + i * stride;
-    for (int64_t c = i + 1; c < n; ++c) SubtractMultiple(row, a[i * stride + c], inverse + c * stride, 0, n);
-    const T pivot = a[i * stride + i];
-    for (int64_t j = 0; j < n; j += kLanes<T>) Store(row + j, Load(row + j) / pivot);
+    for (int64_t c = i + 1; c < n; ++c) inverse.Subtract(i, a(i, c), c, 0);
+    inverse.Divide(i, a(i, i));
   }
-  if (singular) return {T(0), -std::numeric_limits<T>::infinity()};
+  if (singular) return {S(0), -std::numeric_limits<T>::infinity()};
   return {sign, static_cast<T>(logarithm)};
 }
 
-template <class T>
-T Trace(const T* m, int64_t n, int64_t stride) {
-  T total = 0;
-  for (int64_t i = 0; i < n; ++i) total += m[i * stride + i];
-  return total;
-}
+template <class T, class S>
+void RunAs(const SlogdetCall<T>& call, Tasks& tasks) {
+  constexpr bool kComplex = Square<T, S>::kComplex;
+  using Wide = std::conditional_t<kComplex, std::complex<double>, double>;
+  const int64_t n = call.size, half = Padded<T>(n), size = n * half * (kComplex ? 2 : 1);
+  Scratch scratch;
+  const auto parts = scratch.Take<T>(size, size, kComplex ? size : 0);
+  const Square<T, S> work{parts[0], n}, inverse{parts[1], n}, turned{parts[2], n};
+  for (Range range; tasks.Next(range);) {
+    for (int64_t task = range.start; task < range.stop; ++task) {
+      const int64_t sample = task / call.matrices, g = task % call.matrices;
+      const auto at = [&](const auto& array) { return array.at(call.batch, sample); };
+      const auto write = [&](T* real, T* imaginary, int64_t place, auto value) {
+        real[place] = static_cast<T>(std::real(value));
+        if (kComplex) imaginary[place] = static_cast<T>(std::imag(value));
+      };
+      for (int64_t i = 0; i < n; ++i) {
+        CopyPadded(at(call.matrix) + (g * n + i) * n, n, work.Row(i));
+        if (kComplex) CopyPadded(at(call.matrix_imag) + (g * n + i) * n, n, work.Row(i) + half);
+      }
+      const auto [sign, logarithm] = Invert(work, inverse);
+      write(at(call.out_sign), at(call.out_sign_imag), g, sign);
+      at(call.out_logarithm)[g] = logarithm;
 
-template <class T>
-T TraceOfSquare(const T* m, int64_t n, int64_t stride) {
-  T total = 0;
-  for (int64_t i = 0; i < n; ++i) {
-    const T *row = m + i * stride, *column = m + i;
-    T even = 0, odd = 0;
-    int64_t j = 0;
-    for (; j + 1 < i; j += 2) {
-      even += row[j] * column[j * stride];
-      odd += row[j + 1] * column[(j + 1) * stride];
+      // J A^-1 has the traces of A^-1 J, and lets the tiles read J where it lies. For J = X + iY it is
+      // X A^-1 + Y (i A^-1), where both parts of a row go through one real product.
+      for (int64_t i = 0; kComplex && i < n; ++i) {
+        std::transform(inverse.Row(i) + half, inverse.Row(i + 1), turned.Row(i), std::negate<T>());
+        std::copy_n(inverse.Row(i), half, turned.Row(i) + half);
+      }
+      const auto solve = [&](const T* real, const T* imaginary, int64_t place) {
+        const Factors<T> first{real + place * n * n, n, inverse.data};
+        if constexpr (kComplex) {
+          const Factors<T> second{imaginary + place * n * n, n, turned.data};
+          Multiply<T>({first, second}, work.data, n, n, work.stride, T(1), false);
+        } else {
+          Multiply<T>({first}, work.data, n, n, n, T(1), false);
+        }
+      };
+      Wide total = 0;
+      if (call.laplacian) {
+        solve(at(call.laplacian), at(call.laplacian_imag), g);
+        total = work.Trace();
+      }
+      const T *jacobian = at(call.jacobian), *jacobian_imag = at(call.jacobian_imag);
+      const T* diagonal = at(call.diagonal);
+      T *out = at(call.out_jacobian), *out_imag = at(call.out_jacobian_imag);
+      for (int64_t k = 0, place = g; k < call.slots; ++k, place += call.matrices) {
+        for (int64_t i = 0; k + 1 < call.slots && i < n * n; i += 64 / sizeof(T)) {  // slots lie far apart
+          __builtin_prefetch(jacobian + (place + call.matrices) * n * n + i);
+          if (kComplex) __builtin_prefetch(jacobian_imag + (place + call.matrices) * n * n + i);
+        }
+        solve(jacobian, jacobian_imag, place);
+        write(out, out_imag, place, work.Trace());
+        total -= Wide((diagonal ? diagonal[k] : T(1)) * work.TraceOfSquare());
+      }
+      write(at(call.out_laplacian), at(call.out_laplacian_imag), g, total);
     }
-    if (j < i) even += row[j] * column[j * stride];
-    total += 2 * (even + odd) + row[i] * row[i];
   }
-  return total;
 }
 
 template <class T>
 void Run(const SlogdetCall<T>& call, Tasks& tasks) {
-  const int64_t n = call.size, stride = Padded<T>(n), matrices = call.matrices;
-  Scratch scratch;
-  auto [work, inverse] = scratch.Take<T>(n * stride, n * stride);
-  for (Range range; tasks.Next(range);) {
-    for (int64_t task = range.start; task < range.stop; ++task) {
-      const int64_t sample = task / matrices, g = task % matrices;
-      const T* matrix = call.matrix.at(call.batch, sample) + g * n * n;
-      for (int64_t i = 0; i < n; ++i) CopyPadded(matrix + i * n, n, work + i * stride);
-      std::tie(call.out_sign.at(call.batch, sample)[g], call.out_logarithm.at(call.batch, sample)[g]) =
-          Invert(work, inverse, n);
-
-      // J A^-1 has the traces of A^-1 J, and lets the tiles read J where it lies.
-      double total = 0;
-      if (call.laplacian) {
-        Multiply<T>({{call.laplacian.at(call.batch, sample) + g * n * n, n, inverse}}, work, n, n, n, T(1),
-                    false);
-        total = Trace(work, n, stride);
-      }
-      const T *jacobian = call.jacobian.at(call.batch, sample),
-              *diagonal = call.diagonal.at(call.batch, sample);
-      T* out = call.out_jacobian.at(call.batch, sample);
-      for (int64_t k = 0; k < call.slots; ++k) {
-        Multiply<T>({{jacobian + (k * matrices + g) * n * n, n, inverse}}, work, n, n, n, T(1), false);
-        out[k * matrices + g] = Trace(work, n, stride);
-        total -= (diagonal ? diagonal[k] : T(1)) * TraceOfSquare(work, n, stride);
-      }
-      call.out_laplacian.at(call.batch, sample)[g] = static_cast<T>(total);
-    }
-  }
+  call.matrix_imag ? RunAs<T, std::complex<T>>(call, tasks) : RunAs<T, T>(call, tasks);
 }
