@@ -69,7 +69,7 @@ def compare(name: str, model: Model) -> dict[str, str]:
     best = min(time for label, time in ms.items() if not label.startswith("flaxlap"))
     return {
         "model": name,
-        "best peer / flaxlap (vmap, chunks)": f"{best / ms['flaxlap vmap']:.2f}, {best / ms['flaxlap chunks']:.2f}",
+        "best peer / flaxlap (vmap, chunks)": ", ".join(f"{best / ms[x]:.2f}" for x in [*ms][:2]),
         **{f"{who} ms": f"{ms[f'{who} vmap']:.1f}, {ms[f'{who} chunks']:.1f}" for who in ("flaxlap", *peers)},
         "difference from own": f"{errors['flaxlap vmap']:.1e}",
     }

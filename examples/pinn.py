@@ -83,7 +83,7 @@ loss = flaxlap.chunked_mean(lambda model, x: residual(model, x) ** 2, in_axes=(N
 
 def gauss_newton(model: Network, x: jax.Array) -> nnx.State:
     # Far from the solution the linear model is poor, so the damping follows the loss down.
-    damping = DAMP * loss(model, x) + FLOOR
+    damping = 0.1 * loss(model, x) + 1e-3
     return flaxlap.natural_gradient(residual, model, x, damping=damping)
 
 

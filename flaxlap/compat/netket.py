@@ -17,7 +17,7 @@ except ModuleNotFoundError as cause:
     if cause.name != "netket":
         raise
     raise errors.MissingPackageError(
-        f"flaxlap.compat.netket, which {errors.source_line()} imports, needs NetKet. Run `pip install netket`."
+        f"flaxlap.compat.netket, which {errors.source_line()} imports, needs `pip install netket`."
     ) from cause
 
 __all__ = ["KineticEnergy"]
@@ -41,8 +41,8 @@ class KineticEnergy(netket.operator.KineticEnergy):
         particles = getattr(hilbert, "n_particles", hilbert.size)
         if masses.shape not in ((), (1,), (particles,), (hilbert.size,)):
             raise errors.ArgumentValueError(
-                f"`mass` has shape {masses.shape} at {errors.source_line()}. Give one number, or one for each "
-                f"of the {particles} particles or of the {hilbert.size} coordinates."
+                f"`mass` has shape {masses.shape} at {errors.source_line()}. Give one number, or one for "
+                f"each of the {particles} particles or of the {hilbert.size} coordinates."
             )
         kinetic.check_masses(masses)  # NetKet traces them from here on
         super().__init__(hilbert, mass, dtype)

@@ -31,7 +31,9 @@ def reference(
     """
     if imaginary:
         parts = dict(matrix=matrix, jacobian=jacobian, laplacian=laplacian)
-        whole = {name: jax.lax.complex(x, imaginary[f"{name}_imag"]) for name, x in parts.items() if x is not None}
+        whole = {
+            name: jax.lax.complex(x, imaginary[f"{name}_imag"]) for name, x in parts.items() if x is not None
+        }
         weights = None if diagonal is None else diagonal.astype(whole["matrix"].dtype)
         sign, logarithm, moved, total = reference(**whole, diagonal=weights)
         return sign.real, logarithm, moved.real, total.real, sign.imag, moved.imag, total.imag
