@@ -50,8 +50,16 @@ wheel(
         "LICENSE",
         "README.md",
     ],
+    # kfac-jax and XLA's headers are under the project's own licence.
+    embedded = [
+        "GPL-3.0-or-later WITH GCC-exception-3.1",
+        "LicenseRef-NVIDIA-End-User-License-Agreement",
+    ],
     library = "//flaxlap:with_cuda",
-    licenses = {"//third_party/cuda:license": "LICENSE.cuda-runtime"},
+    licenses = {
+        "//third_party/cuda:license": "LICENSE.cuda-runtime",
+        "@gcc//:env/share/licenses/libstdc++/RUNTIME.LIBRARY.EXCEPTION": "LICENSE.gcc-runtime",
+    },
     platform = "manylinux_2_17_x86_64",
     pyproject = "pyproject.toml",
 )

@@ -1,6 +1,6 @@
 workspace(name = "flaxlap")
 
-load("//tools:repositories.bzl", "conda_gcc", "conda_python", "python_environment", "unpacked_wheels")
+load("//tools:repositories.bzl", "conda_cuda", "conda_gcc", "conda_python", "python_environment", "unpacked_wheels")
 load("//tools:stubs.bzl", "stub_default_repositories")
 
 stub_default_repositories()
@@ -46,9 +46,15 @@ python_environment(
     lock = "//third_party/pypi:runtime.lock",
 )
 
-unpacked_wheels(
+conda_cuda(
     name = "cuda",
-    lock = "//third_party/cuda:cuda.lock",
+    lock = "//third_party/conda:cuda.lock",
+)
+
+unpacked_wheels(
+    name = "cuda_license",
+    include = ["*.dist-info/**"],
+    lock = "//third_party/cuda:cuda_license.lock",
 )
 
 unpacked_wheels(

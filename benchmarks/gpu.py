@@ -2,7 +2,7 @@
 
 python benchmarks/gpu.py [--out=gpu.md] [--sanitize]
 
-It ends within 8 minutes, and writes each part as soon as it has it. It measures the flaxlap that is
+It ends within 10 minutes, and writes each part as soon as it has it. It measures the flaxlap that is
 installed, with the extras `test` and `benchmark`.
 """
 
@@ -18,14 +18,14 @@ from collections.abc import Iterator, Sequence
 
 ROOT = pathlib.Path(__file__).parents[1]
 TESTS = [f"tests/kernels/{name}_test.py" for name in ("ops", "cuda/device", "cuda/self_check")]
-SECONDS = 470
+SECONDS = 580
 SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
 
 _DESCRIBE = """
 import jax, sys
 from flaxlap._src.kernels.runtime import library
 if jax.default_backend() != "gpu":
-    sys.exit("JAX finds no GPU. Install jax[cuda13] on a machine that has one.")
+    sys.exit("JAX finds no GPU. Install jax[cuda] on a machine that has one.")
 if library.load("cuda") is None:
     sys.exit(f"{library.__file__} has no CUDA library beside it. Install the wheel.")
 print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}.")

@@ -80,15 +80,22 @@ class Compiled:
     temporary_bytes: int
 
 
-def build(method: Callable[..., Any], workload: Workload) -> Compiled:
+def build(method: Callable[..., Any], workload: Workload, precision: str = "highest") -> Compiled:
     """The parameters are arguments of the program, as they are in training."""
     graph, state = nnx.split(workload.model)
-    return compiled(lambda s, x, w: method(nnx.merge(graph, s), x, w), state, workload.x, workload.weights)
+    return compiled(
+        lambda s, x, w: method(nnx.merge(graph, s), x, w),
+        state,
+        workload.x,
+        workload.weights,
+        precision=precision,
+    )
 
 
-def compiled(fn: Callable[..., Any], *args: Any) -> Compiled:
+def compiled(fn: Callable[..., Any], *args: Any, precision: str = "highest") -> Compiled:
+    """The peers get flaxlap's default precision too."""
     start = time.perf_counter()
-    with jax.default_matmul_precision("highest"):  # flaxlap's default; the peers get the same
+    with jax.default_matmul_precision(precision):
         program = jax.jit(fn).lower(*args).compile()
     seconds = time.perf_counter() - start
     analysis: Any = program.memory_analysis()

@@ -37,10 +37,12 @@ FLOOR_GFLOP = {
 Operators = Callable[[nnx.Module, jax.Array], Sequence[jax.Array]]
 
 
-def ours(pde: Pde) -> Operators:
+def ours(pde: Pde, kernels: str = "auto") -> Operators:
     if by_jet := pde.by_jet:
-        return lambda model, z: by_jet(*flaxlap.forward_laplacian(model)(z))
-    return lambda model, z: flaxlap.derivatives(model, pde.operators(*flaxlap.partials(len(z))))(z)
+        return lambda model, z: by_jet(*flaxlap.forward_laplacian(model, kernels=kernels)(z))
+    return lambda model, z: flaxlap.derivatives(
+        model, pde.operators(*flaxlap.partials(len(z))), kernels=kernels
+    )(z)
 
 
 def taylor_tower(

@@ -20,13 +20,13 @@ def last_row(*arguments):
 
 def test_model_is_checked_and_timed():
     pytest.importorskip("folx")
-    name, ratio, _, _, errors = row_of()
-    assert name == "pinn_3" and float(ratio) > 0
+    name, ratios, _, _, errors, _ = row_of()
+    assert name == "pinn_3" and all(float(ratio) > 0 for ratio in ratios.split(", "))
     assert all(0 < float(error) < 1e-4 for error in errors.split(", "))
 
 
 def test_model_that_gets_no_time_says_so():
-    assert row_of("--seconds=0") == ["pinn_3"] + ["out of time"] * 4
+    assert row_of("--seconds=0") == ["pinn_3"] + ["out of time"] * 5
 
 
 def test_training_step_is_checked_and_timed():

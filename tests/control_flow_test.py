@@ -186,3 +186,20 @@ def test_pallas_kernel_with_a_rule():
         )
 
     flaxlap.check_rule(sine, X, reference=lambda x: jnp.sin(x) * x)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_map_over_particles_is_as_wide_as_one_step(weighted):
+    x = normal(0, 6, 2)
+    one = lambda row: jnp.cumsum(jnp.sin(row)) * row.sum()
+    alike = lambda x: lax.map(one, x[::-1], batch_size=2)
+    pairs = lambda x: lax.map(lambda rows: one(rows[0] * rows[1]), (x, jnp.roll(x, 1, 0)))
+    unlike = lambda x: lax.map(lambda rows: one(rows[0] * rows[1]), (x, x[np.array([0, 0, 1, 3, 2, 5])]))
+    weights = normal(1, 6, 2) if weighted else None
+    matrix = np.diag(weights.ravel()) if weighted else None
+    assert_matches_oracle(lambda x: (alike(x), pairs(x), unlike(x)), x, weights=weights, matrix=matrix)
+    widths = [
+        flaxlap.explain(lambda x, f=f: jnp.exp(f(x)), x, weights=weights).rows[-1].width
+        for f in (alike, pairs)
+    ]
+    assert widths == [2, 4]

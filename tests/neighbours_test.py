@@ -95,6 +95,39 @@ def test_what_follows_the_messages(spelling):
     assert_exact(fn)
 
 
+def in_chunks(x, h, lists, reverse=False):
+    """As FiRE sums its messages: into a carry, under a checkpoint."""
+
+    @jax.checkpoint
+    def add(total, edges):
+        to, source = edges
+        messages = jnp.sin(take(h, source, "fill") * take(h, to, "fill"))
+        return total.at[to].add(messages, mode="drop"), messages.sum()
+
+    total, sums = lax.scan(add, h, [jnp.resize(a, (2, 16)) for a in lists[1:]], reverse=reverse)
+    return jnp.tanh(total), sums
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_short_loop_and_a_checkpoint_are_opened(reverse):
+    fn = lambda x, lists: in_chunks(x, jnp.tanh(x @ UP), lists, reverse)
+    assert_exact(fn)
+    assert rows_of(lambda x, lists: fn(x, lists)[0])[-1].structure.startswith("edges")
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_receivers_own_slots_leave_the_edges(wraps):
+    def fn(x, lists, mode="drop"):
+        to = lists[1].astype(jnp.int32)
+        messages = jnp.sin(take(x, to, "clip") @ UP)
+        if wraps:
+            return jnp.tanh(jnp.zeros((N, 8)).at[to].add(messages, mode=mode))
+        return jnp.tanh(jax.ops.segment_sum(messages, to, N, mode=mode))
+
+    assert_exact(lambda x, lists: (fn(x, lists), fn(x, lists, "clip")))
+    assert (rows_of(fn)[-1].structure, rows_of(fn)[-1].width) == ("sparse", 2)
+
+
 @spellings
 @pytest.mark.parametrize("name", [*AFTER][:9])
 def test_structure_survives(spelling, name):

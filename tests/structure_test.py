@@ -71,7 +71,7 @@ def test_psiformer_uses_every_closed_form():
     }
 
 
-def test_tree_with_local_weights_grows_as_n_log_n():
+def test_tree_with_local_weights_grows_as_n_log_n(sparse_stays_sparse):
     model = workloads.SpinTree(nnx.Rngs(0), groups=2, rank=4)
 
     def cost(n):

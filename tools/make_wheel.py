@@ -66,10 +66,12 @@ def main() -> None:
     parser.add_argument("--platform", required=True)
     parser.add_argument("--files", nargs="*", metavar="NAME=PATH", default=[])
     parser.add_argument("--licenses", nargs="*", metavar="NAME=PATH", default=[])
+    parser.add_argument("--embedded", nargs="*", metavar="SPDX", default=[], help="what the libraries link")
     args = parser.parse_args()
 
     root = args.pyproject.parent
     project = tomllib.loads(args.pyproject.read_text("utf-8"))["project"]
+    project["license"] = " AND ".join([project["license"], *args.embedded])
     files = dict(sorted(read_all(args.files)))
     [version] = re.findall(r'^__version__ = "(.+)"', files["flaxlap/__init__.py"].decode(), re.MULTILINE)
     stem, tag = f"{project['name']}-{version}", f"py3-none-{args.platform}"

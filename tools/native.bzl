@@ -3,12 +3,15 @@
 load(":flags.bzl", "HOST", "LANGUAGE")
 
 _CXX = "external/gcc/env/bin/x86_64-conda-linux-gnu-g++"
-_CUDA = "external/cuda/site/nvidia/cu13"
+_CUDA = "external/cuda/env"
 _INCLUDES = ["-I.", "-isystem", "external/xla/site/jaxlib/include"]
 
 _NVCC = [
+    # Turing to Blackwell. Each also serves the later devices of its major version.
+    "-gencode=arch=compute_75,code=sm_75",
     "-gencode=arch=compute_80,code=sm_80",
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+    "-gencode=arch=compute_100,code=[sm_100,sm_120]",
     "-Xptxas=--warn-on-spills,--warning-as-error",
 ]
 
@@ -44,7 +47,7 @@ def _native_binary(ctx):
     if binary.extension == "so":
         options += ["-shared", "-Wl,-z,defs", "-Wl,--version-script=" + ctx.file._exports.path]
     if ctx.attr.cuda:
-        options += ["-L%s/lib" % _CUDA, "-l:libcudart_static.a", "-ldl", "-lrt"]
+        options += ["-L%s/targets/x86_64-linux/lib" % _CUDA, "-l:libcudart_static.a", "-ldl", "-lrt"]
     ctx.actions.run(
         executable = _CXX,
         arguments = ["-o", binary.path] + [obj.path for obj in objects] + options + ctx.attr.linkopts,

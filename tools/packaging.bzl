@@ -31,6 +31,7 @@ def _wheel(ctx):
     arguments = ["--out", folder.path, "--pyproject", ctx.file.pyproject.path, "--platform", ctx.attr.platform]
     for option, named in [("--files", files), ("--licenses", licenses)]:
         arguments += [option] + ["%s=%s" % (name, file.path) for name, file in named.items()]
+    arguments += ["--embedded"] + ctx.attr.embedded
     inputs = files.values() + licenses.values() + [ctx.file.pyproject] + ctx.files.data
     run_tool(ctx, ctx.file._script, arguments, inputs, outputs = [folder], mnemonic = "Wheel")
     return DefaultInfo(files = depset([folder]))
@@ -39,6 +40,7 @@ wheel = rule(
     _wheel,
     attrs = TOOL_ATTRS | {
         "data": attr.label_list(allow_files = True, doc = "The files that pyproject.toml names."),
+        "embedded": attr.string_list(doc = "The licences of what the libraries link, as SPDX expressions."),
         "library": attr.label(providers = [PythonInfo]),
         "licenses": attr.label_keyed_string_dict(allow_files = True, doc = "Of third parties, with names."),
         "platform": attr.string(),

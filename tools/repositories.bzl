@@ -56,9 +56,15 @@ def _conda_gcc(ctx):
         fail("Expected %s in %s" % (rpath, specs))
     ctx.delete(specs)  # It may be a hard link into the package cache.
     ctx.file(specs, text.replace(rpath, ""), executable = False)
-    _export_files(ctx, ["env/%s/**" % folder for folder in ["bin", "lib", "libexec", "x86_64-conda-linux-gnu"]])
+    _export_files(ctx, ["env/%s/**" % folder for folder in ["bin", "lib", "libexec", "share/licenses", "x86_64-conda-linux-gnu"]])
 
 conda_gcc = repository_rule(_conda_gcc, attrs = {"lock": attr.label()}, doc = "The C++ compiler and its sysroot.")
+
+def _conda_cuda(ctx):
+    _conda_install(ctx)
+    _export_files(ctx, ["env/%s/**" % folder for folder in ["bin", "nvvm", "targets"]])
+
+conda_cuda = repository_rule(_conda_cuda, attrs = {"lock": attr.label()}, doc = "nvcc and the static CUDA runtime.")
 
 def _python_environment(ctx):
     pins = ctx.read(ctx.attr.python) + ctx.read(ctx.attr.lock)

@@ -16,6 +16,14 @@ UNUSED = {"ijar", "singlejar"}
 
 CONDA = {
     "bazel": ["bazel ==8.7.0", "openjdk 21.*"],
+    # The newest compiler whose code CUDA 12 drivers load. PyPI has nvcc only for CUDA 13.
+    "cuda": [
+        "cuda-nvcc-tools 12.9.*",
+        "cuda-nvcc-dev_linux-64 12.9.*",
+        "cuda-cudart-static_linux-64 12.9.*",
+        "cuda-cudart-dev_linux-64 12.9.*",
+        "cuda-nvvm-impl 12.9.*",
+    ],
     # The sysroot sets the oldest glibc that the wheel runs on.
     "gcc": ["gxx_impl_linux-64 ==13.4.0", "sysroot_linux-64 ==2.17"],
     "python_3_11": ["python 3.11.*"],

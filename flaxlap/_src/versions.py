@@ -56,11 +56,29 @@ def prune(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def rewired(
-    jaxpr: Jaxpr, inputs: Sequence[jex.Var], eqns: Sequence[Equation], outputs: Sequence[jex.Var]
+    jaxpr: Jaxpr, inputs: Sequence[jex.Var], eqns: Sequence[Equation], outputs: Sequence[Any]
 ) -> Jaxpr:
     """A jaxpr made of parts of `jaxpr`, which has no constants."""
     info = jaxpr.jaxpr.debug_info.with_unknown_names()
     return closed(jaxpr.jaxpr.replace(invars=[*inputs], eqns=[*eqns], outvars=[*outputs], debug_info=info))
+
+
+def with_equations(jaxpr: Jaxpr, change: Callable[[Equation], Equation]) -> Jaxpr:
+    """With `change` applied to each equation, also in the jaxprs that equations hold."""
+
+    @functools.cache
+    def of_jaxpr(own: Any) -> Any:
+        if getattr(own, "jaxpr", own) is not own:
+            return own.replace(jaxpr=of_jaxpr(own.jaxpr))
+        with_params = lambda eqn: eqn.replace(params={name: of(x) for name, x in eqn.params.items()})
+        return own.replace(eqns=[change(with_params(eqn) if sub_jaxprs(eqn) else eqn) for eqn in own.eqns])
+
+    def of(x: Any) -> Any:
+        if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr)):
+            return of_jaxpr(x)
+        return tuple(map(of, x)) if type(x) is tuple else x
+
+    return of_jaxpr(jaxpr)
 
 
 def bind(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:

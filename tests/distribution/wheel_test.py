@@ -62,5 +62,6 @@ def test_metadata_is_that_of_pyproject(wheel):
         active = [r for r in found.requires_dist if not r.marker or r.marker.evaluate({"extra": extra})]
         declared = map(Requirement, [*PROJECT["dependencies"], *added])
         assert {(r.name, r.specifier) for r in active} == {(r.name, r.specifier) for r in declared}
-    assert found.license_files == ["LICENSE", "LICENSE.cuda-runtime"]
+    assert found.license_files == ["LICENSE", "LICENSE.cuda-runtime", "LICENSE.gcc-runtime"]
+    assert all(name in found.license_expression for name in ("Apache-2.0", "GCC-exception", "NVIDIA"))
     assert all(wheel.read(f"{INFO}/licenses/{name}") for name in found.license_files)

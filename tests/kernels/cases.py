@@ -7,11 +7,14 @@ import numpy as np
 from flaxlap._src.kernels.attention import attention
 from flaxlap._src.kernels.dense import dense, product
 from flaxlap._src.kernels.elementwise import elementwise
+from flaxlap._src.kernels.elementwise_backward import elementwise_backward
 from flaxlap._src.kernels.grouped import grouped
 from flaxlap._src.kernels.inner import inner
 from flaxlap._src.kernels.norm import layer_norm, rms_norm
+from flaxlap._src.kernels.polynomial import polynomial
 from flaxlap._src.kernels.row_sums import row_sums
 from flaxlap._src.kernels.slogdet import slogdet
+from flaxlap._src.kernels.traces import traces
 
 # Each operand's axes, by letter. "1" replaces the letter of an axis that the operand shares.
 _ACTIVATION = dict(first="ro", second="ro", keep="ro", diagonal="rk", gram="rkk")
@@ -31,6 +34,11 @@ AXES = {
     | dict(query_laplacian="nhd", key_laplacian="mhd", value_laplacian="mhe")
     | dict(bias_jacobian="khnm", bias_laplacian="hnm", mask="hnm", diagonal="k"),
     slogdet: dict(matrix="gnn", jacobian="kgnn", laplacian="gnn", diagonal="k"),
+    traces: dict(transposed="gnn", jacobian="kgnn"),
+    elementwise_backward: dict(
+        jacobian="kro", of_jacobian="kro", of_laplacian="ro", laplacian="ro", **_ACTIVATION
+    ),
+    polynomial: dict(stops="n", factors="td", coefficients="t", a="ko", b="mo", c="eo"),
 }
 _REQUIRED = {
     dense: 2,
@@ -43,6 +51,9 @@ _REQUIRED = {
     rms_norm: 3,
     attention: 10,
     slogdet: 2,
+    traces: 2,
+    elementwise_backward: 4,
+    polynomial: 4,
 }
 
 # name -> (op, sizes, optional operands); "name:r" shares that operand along r.
@@ -126,6 +137,11 @@ def operands(case, dtype, batch=(), shared=()):
         name, _, collapsed = word.partition(":")
         shape = tuple(1 if axis in ("1", collapsed) else sizes[axis] for axis in AXES[op][name])
         x = _draw(rng, name, shape if name in shared else batch + shape)
+        if name == "stops":
+            x = np.sort(rng.integers(0, sizes["t"], x.shape, np.int32))
+            x[..., -1] = sizes["t"]
+        if name == "factors":
+            x = rng.integers(-1, sum(sizes.get(axis, 0) for axis in "kme"), x.shape, np.int32)
         arrays[name] = x.astype(dtype) if x.dtype.kind == "f" else x
     return op, arrays
 

@@ -18,6 +18,8 @@ from flaxlap._src.algebra.metric import Metric, look_up, weigh
 from flaxlap._src.algebra.support import DEAD, FIRST_ALIAS, Index, has_aliases
 from flaxlap._src.algebra.term import Term, add_into_slots, masked
 
+Positions = tuple[Hashable, int]  # their origin and their number
+
 
 class Aliases:
     """The table of one run. It only grows."""
@@ -26,6 +28,9 @@ class Aliases:
         self._table: jax.Array | None = None
         self._blocks: dict[Hashable, int] = {}  # the first alias of each
         self._reaches: list[np.ndarray] = []  # the inputs that each block may name
+        self._rows: dict[
+            int, tuple[Positions, Index]
+        ] = {}  # by first alias: positions, and what they pick from
         self._links: dict[Hashable, Links] = {}
 
     def __bool__(self) -> bool:
@@ -43,6 +48,15 @@ class Aliases:
             found = look_up(self.inputs(np.stack([*new.values()], 1)), places).T.ravel()
             self._table = found if self._table is None else jnp.append(self._table, found)
         return [self._blocks[key] for key in columns]
+
+    def note_rows(self, start: int, positions: Positions, column: Index) -> None:
+        """Says that the block from `start` is column[positions], for positions that are in range."""
+        self._rows[start] = positions, column
+
+    def rows_behind(self, slot: Index) -> tuple[Positions, Index] | None:
+        """What was noted, if `slot` is a whole block in order."""
+        found = self._rows.get(int(slot[0]))
+        return found if found and np.array_equal(slot, slot[0] + np.arange(len(slot))) else None
 
     def remembered(self, key: Hashable, make: Callable[[], Links]) -> Links:
         """Equal scatters share their edges, so that their results add up entry by entry."""

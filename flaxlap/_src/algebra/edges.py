@@ -153,7 +153,7 @@ class Edges:
         count, like = self.shape[self.axis], next(iter(self.parts.values()))
         own = jnp.tile(jnp.arange(count, dtype=jnp.int32), len(index)), names.ravel()
         first = _first_of_equals(*map(jnp.concatenate, zip(own, *(links.flat() for links in every))))
-        stops = [*itertools.accumulate(x.size for x in (index, *(links.inputs for links in every)))]
+        stops = [*itertools.accumulate([index.size, *(links.inputs.size for links in every)])]
         targets = dict(zip(every, jnp.split(first, stops[:-1])[1:]))
         total = jax.ops.segment_sum(self.flat()[2], _joined([targets[x] for x in self.parts]), stops[-1])
         moved, *rest = jnp.split(total, stops[:-1])

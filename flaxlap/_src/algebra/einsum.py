@@ -12,6 +12,11 @@ from flaxlap._src.algebra.support import Shape
 Label = Hashable
 Labels = Sequence[Label]
 
+# Each reaches float32's accuracy on tensor cores.
+PRESETS = tuple(
+    lax.DotAlgorithmPreset[x] for x in ("BF16_BF16_F32_X6", "BF16_BF16_F32_X9", "TF32_TF32_F32_X3")
+)
+
 
 class MatrixLabels(NamedTuple):
     rows: list[Label]
@@ -67,3 +72,8 @@ class Einsum:
 def is_full(precision: lax.PrecisionLike) -> bool:
     """Whether a product has the kernels' precision. A user who asked for another gets XLA's product."""
     return precision is None or precision == (lax.Precision.HIGHEST,) * 2
+
+
+def is_accurate(precision: lax.PrecisionLike) -> bool:
+    """Whether a kernel at full precision may stand in for the product, or be fused with it."""
+    return is_full(precision) or precision in PRESETS

@@ -134,7 +134,7 @@ class Span(Metric):
             "A second-order rule was asked for other derivatives. Please report this."
         )
 
-    lower = entries = _refuse
+    lower = entries = _refuse  # type: ignore[assignment]
 
     def slot_weights(self, index: Index, dtype: jnp.dtype) -> None:
         return None

@@ -77,7 +77,7 @@ def composed(jacobian: Jacobian, derivatives: Sequence[MaybeArray], span: Span) 
     return [merge(parts)] if parts else []
 
 
-def _symmetric_powers(
+def symmetric_powers(
     present: Sequence[int], span: Span
 ) -> Iterator[dict[tuple[int, tuple[int, ...]], float]]:
     """For k = 1, 2, ...: the factor of each product of k rows of n, in each row of n^k / k!."""
@@ -106,7 +106,7 @@ def expanded(
         if present
     ]
     orders = []
-    for power in _symmetric_powers(present, span):
+    for power in symmetric_powers(present, span):
         products = {rows: n for n, rows in enumerate(dict.fromkeys(rows for _, rows in power))}
         tangents = [[x[slots] for x in data] for slots in np.searchsorted(present, [*products]).T]
         out, picks = np.array([(i, products[rows]) for i, rows in power]).T

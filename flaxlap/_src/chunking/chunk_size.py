@@ -18,14 +18,14 @@ def default(program: SampleProgram, for_gradient: bool) -> int:
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     if device.platform == "cpu" and for_gradient:
         made = min(tuning.TRAINING_CHUNK_PER_WEIGHT * sizes.largest_shared, tuning.MAX_TRAINING_CHUNK)
-        return max(1, max(made, tuning.TRAINING_CHUNK) // sizes.total)
+        return max(1, max(made, tuning.TRAINING_CHUNK) // program.bytes_for_gradient)
     if device.platform == "cpu":
         step = min(tuning.CHUNK_STEP_PER_WEIGHT * sizes.largest_shared, tuning.MAX_CHUNK_STEP)
         return max(1, max(step, tuning.CHUNK_STEP) // sizes.largest_step)
     memory = (device.memory_stats() or {}).get("bytes_limit", tuning.UNKNOWN_MEMORY)
     # Rounded down to a power of two, since like devices may reserve slightly different amounts.
     budget = int(tuning.GPU_MEMORY_SHARE * (1 << (memory.bit_length() - 1)))
-    return max(1, budget // (sizes.total if for_gradient else sizes.peak))
+    return max(1, budget // (program.bytes_for_gradient if for_gradient else sizes.peak))
 
 
 def evened(most: int, samples: int) -> int:
@@ -75,7 +75,7 @@ def fit(
     limit: int,
 ) -> int:
     """A chunk of at most `most` with which run(chunk, *args), differentiated by `moving`, fits `limit`."""
-    estimate = program.estimates.total if any(moving) else program.estimates.peak
+    estimate = program.bytes_for_gradient if any(moving) else program.estimates.peak
     chunk = max(1, min(most, limit // estimate))
     while True:
         needed = _measure(functools.partial(run, chunk), args, moving)

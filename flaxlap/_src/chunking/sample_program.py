@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from flaxlap._src import errors, versions
+from flaxlap._src.kernels.runtime.op import kernel_p
 
 # Cheaper to fuse into each use than to store.
 _EXPANDING = ("broadcast_in_dim", "iota")
@@ -116,6 +117,15 @@ class SampleProgram:
             )
         made, alive = zip(*steps)
         return Estimates(max(shared), max(made), max(alive), sum(made))
+
+    @functools.cached_property
+    def bytes_for_gradient(self) -> int:
+        """Of one sample: all that its steps make, and what its kernels keep."""
+        inner = (
+            x for eqn in self._per_sample for sub in versions.sub_jaxprs(eqn) for x in versions.equations(sub)
+        )
+        sites = [eqn.params["site"] for eqn in [*self._per_sample, *inner] if eqn.primitive is kernel_p]
+        return self.estimates.total + sum(site.op.saved_bytes for site in sites)
 
     def prepare(self, shared: Sequence[jax.Array]) -> list[jax.Array]:
         """Computes what depends on no sample."""

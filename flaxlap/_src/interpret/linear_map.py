@@ -11,7 +11,7 @@ from jax import lax
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.einsum import Einsum, MatrixLabels, is_full
+from flaxlap._src.algebra.einsum import Einsum, MatrixLabels, is_accurate, is_full
 from flaxlap._src.algebra.jacobian import Jacobian, merge
 from flaxlap._src.algebra.jet import (
     Derivatives,
@@ -29,7 +29,7 @@ from flaxlap._src.interpret import operands, picking
 from flaxlap._src.interpret.context import Call, Context, Declined
 from flaxlap._src.interpret.contraction import Contraction
 from flaxlap._src.interpret.slopes import Slopes
-from flaxlap._src.kernels.dense import dense, product
+from flaxlap._src.kernels.dense import dense, dense_under, product
 from flaxlap._src.passes.graph import einsum_of
 from flaxlap._src.passes.plan.products import Linear
 
@@ -61,8 +61,8 @@ class _Block:
         times = functools.partial(_times, kernel=self.kernel, precision=self.precision, context=self.context)
         total = Jacobian(shape := einsum.shape(einsum.out))
         for term in Jacobian(x.shape, tuple(terms)).compact().terms:
-            if waiting is not None and self.fills_rows(term, shape[:-1]) and is_full(self.precision):
-                data, laplacian = dense(
+            if waiting is not None and self.fills_rows(term, shape[:-1]) and is_accurate(self.precision):
+                data, laplacian = dense_under.get(self.precision, dense)(
                     kernels,
                     jacobian=operands.slots_by_rows(term.data, x.shape),
                     kernel=self.kernel,
@@ -161,7 +161,7 @@ class LinearMap:
     ) -> Derivatives | Declined:
         """The derivatives of an elementwise function of the product, plus `scale` times `residual`."""
         shape, blocks = self.value.shape, self.blocks
-        if not is_full(self.precision):
+        if not is_accurate(self.precision):
             return Declined(f"the product has the precision {self.precision}")
         if any(block.repeat for block in blocks):
             return Declined("the rows are multiplied before a gather repeats them")
@@ -185,7 +185,7 @@ class LinearMap:
         light = [
             b.derivatives([t for t in terms[b] if t not in heavy.get(b, ())], b is not main) for b in blocks
         ]
-        jacobian, laplacian = dense(
+        jacobian, laplacian = dense_under.get(self.precision, dense)(
             self.context.kernels,
             jacobian=inputs[main],
             kernel=main.kernel,

@@ -69,7 +69,7 @@ def _with_aliases(call: Call, by_rule: Runner) -> Sequence[Operand]:
 
 def run(call: Call, by_rule: Runner) -> Sequence[Operand]:
     plain: Runner = lambda call: _with_aliases(call, by_rule)
-    if any(isinstance(x, EdgeJet) for x in call.args):
+    if call.node.name != "<network>" and any(isinstance(x, EdgeJet) for x in call.args):  # which declines
         if (results := on_edges.run(call, plain)) is not None:
             return results
         call = dataclasses.replace(call, args=[_without_edges(x, call.context) for x in call.args])

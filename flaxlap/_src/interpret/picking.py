@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +74,7 @@ def _alias_key(call: Call, column: Index, picked: Sequence[int]) -> Hashable:
     return positions.origin, positions.size, sizes, layout, column.tobytes()
 
 
-def _aliased(call: Call, index: Index, shape: Shape, out: Shape, sources: dict[int, int]) -> Index:
+def _aliased(call: Call, index: Index, shape: Shape, out: Shape, sources: dict[Any, Any]) -> Index:
     """The index of a gather with traced positions. `sources` has the axes that are taken whole."""
     aliases, indexed = call.context.aliases, call.params["dimension_numbers"].start_index_map
     assert aliases is not None
@@ -103,6 +104,9 @@ def _aliased(call: Call, index: Index, shape: Shape, out: Shape, sources: dict[i
     ]
     moving = {key: column for key, column in zip(keys, flat) if key is not None}
     starts = dict(zip(moving, aliases.blocks(moving, pick(None))))
+    if [*indexed] == picked and sizes == [shape[picked[0]]] and call.params["slice_sizes"][picked[0]] == 1:
+        for key, start in starts.items():
+            aliases.note_rows(start, (positions.origin, positions.size), moving[key])
     names = [
         column[at_zero] if key is None else starts[key] + np.arange(len(at_zero))
         for key, column in zip(keys, flat)

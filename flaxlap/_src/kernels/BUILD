@@ -1,3 +1,4 @@
+load("//tools:flags.bzl", "LANGUAGE")
 load("//tools:native.bzl", "native_binary", "sanitized_binary")
 load("//tools:python.bzl", "py_library")
 load("//tools:sources.bzl", "sources")
@@ -69,4 +70,24 @@ native_binary(
     srcs = [":cuda_srcs"],
     hdrs = [":cuda_hdrs"],
     cuda = "//third_party/cuda",
+)
+
+# Outside `//...`, since it needs the machine's own hipcc.
+genrule(
+    name = "rocm",
+    srcs = [
+        ":cuda_hdrs",
+        ":cuda_srcs",
+        "//third_party/xla",
+        "//tools:exports.lds",
+    ],
+    outs = ["libflaxlap_rocm.so"],
+    cmd = " ".join([
+        "HIP_PLATFORM=amd hipcc",
+        " ".join(LANGUAGE),
+        "-fPIC -fvisibility=hidden -shared -Wl,--version-script=$(location //tools:exports.lds)",
+        "$$(printf ' --offload-arch=%s' $${FLAXLAP_AMD_TARGETS:-gfx90a gfx1030})",
+        "-I. -isystem external/xla/site/jaxlib/include -x hip $(locations :cuda_srcs) -o $@",
+    ]),
+    tags = ["manual"],
 )

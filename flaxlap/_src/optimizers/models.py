@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src import errors, versions
+from flaxlap._src.transform import presets
 
 Path = tuple[Hashable, ...]
 SampleFunction = Callable[[Any, Any], Any]  # fn(model, sample)
@@ -166,4 +167,5 @@ def trace(fn: SampleFunction | None, parts: Parts, sample: Any) -> tuple[version
             )
         return real_vector(inexact)
 
-    return versions.without_local_references(jax.make_jaxpr(real_outputs)(parts, sample)), shapes[0]
+    with presets.as_full_precision():  # a program for each platform would hide the layers
+        return versions.without_local_references(jax.make_jaxpr(real_outputs)(parts, sample)), shapes[0]

@@ -40,6 +40,13 @@ class Folded:
         return self.fold.compute()[self.result]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wrapped:
+    """The origin of positions that equal those of `raw` wherever these are not negative."""
+
+    raw: Hashable
+
+
 class Origins:
     """Names arrays of integers by how they were made, apart from their shape.
 
@@ -58,7 +65,13 @@ class Origins:
             return _origin(x) if x.size == 1 or (in_order and x.size == result.size) else object()
         if node.name not in families.POINTWISE or any(x.size not in (1, result.size) for x in node.operands):
             return object()
-        return self._seen.setdefault((node.name, result.dtype, *map(_origin, node.operands)), object())
+        origins = [*map(_origin, node.operands)]
+        is_wrap = node.name == "select_n" and origins[0] is self._seen.get(
+            ("lt", np.dtype(bool), origins[1], (result.dtype, 0))
+        )
+        return self._seen.setdefault(
+            (node.name, result.dtype, *origins), Wrapped(origins[1]) if is_wrap else object()
+        )
 
 
 def _is_whole(aval: versions.Type) -> bool:

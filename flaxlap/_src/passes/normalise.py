@@ -13,7 +13,7 @@ from jax.extend.source_info_util import NameStack
 from flaxlap._src import errors, versions
 from flaxlap._src.algebra.power import power
 from flaxlap._src.kernels.runtime.op import kernel_p
-from flaxlap._src.passes import families, staging, unpacking
+from flaxlap._src.passes import families, opening, staging, unpacking
 from flaxlap._src.passes.constants import Fold, Folded, Origins
 from flaxlap._src.passes.graph import Graph, Node, Source, Value, is_differentiable
 from flaxlap._src.passes.marker import marker_p
@@ -109,6 +109,8 @@ class _Builder:
         calls = node.name in families.PLAIN_CALLS and not determinant.is_slogdet(node)
         if calls or softmax.is_library_softmax(node):
             return self.inline(versions.sub_jaxprs(eqn)[0], operands, source, source.names)
+        if opening.is_worthwhile(node):
+            return self._call(functools.partial(opening.opened, node), operands, source)
         if node.name == "top_k":
             return self._call(functools.partial(_top_k_by_gather, node), operands, source)
         if node.name == "select_n" and (case := operands[0].number) is not None:

@@ -10,8 +10,9 @@ from jax.sharding import PartitionSpec
 
 from flaxlap._src import tuning, versions
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, linear
-from flaxlap._src.algebra.metric import Metric
+from flaxlap._src.algebra.metric import Diagonal, Metric
 from flaxlap._src.algebra.packing import Packed, Packing, pack, unpack
+from flaxlap._src.algebra.relabelling import Relabelling
 from flaxlap._src.interpret import interpreter
 from flaxlap._src.interpret.context import Call, Context, Result, rule_for
 from flaxlap._src.passes.graph import is_differentiable
@@ -87,6 +88,26 @@ def _swap_leading(packed: Packed) -> Packed:
     return value, None if data is None else jnp.swapaxes(data, 0, 1), laplacian
 
 
+def _map(call: Call, consts: Sequence[Operand], xs: Sequence[Operand]) -> list[Operand] | None:
+    """A scan with no carry, if each step depends on inputs of its own."""
+    p, metric, stacked = call.params, call.context.metric, [*map(Packing.of, xs)]
+    if not isinstance(metric, Diagonal) or any(map(is_jet, consts)):
+        return None
+    if not (names := Relabelling.of([x.index for x in stacked if x.index is not None], p["length"])):
+        return None
+    of_row, outputs = [packing.with_index(lambda index: index[:, 0]) for packing in stacked], list[Packing]()
+
+    def step(_: None, row: tuple[list[Packed], jax.Array | None]) -> tuple[None, list[Packed]]:
+        context = call.context.with_metric(names.metric(metric, row[1]))
+        results = interpreter.run(p["jaxpr"], [*consts, *unpack(of_row, row[0])], context, call.wanted)
+        outputs[:] = map(Packing.of, results)
+        return None, pack(outputs, results)
+
+    rows = [*map(_swap_leading, pack(stacked, xs))], names.weights(metric)
+    _, ys = lax.scan(step, None, rows, p["length"], p["reverse"], p["unroll"])
+    return unpack([packing.with_index(names.of_steps) for packing in outputs], [*map(_swap_leading, ys)])
+
+
 @rule_for("scan")
 def scan(call: Call) -> Result:
     p, (first, count) = call.params, versions.scan_counts(call.params, len(call.args))
@@ -95,6 +116,8 @@ def scan(call: Call) -> Result:
     init = interpreter.only_wanted(wanted, call.args[first : first + count])
     if not p["length"]:
         return [*init, *call.primals()[count:]]
+    if not count and (results := _map(call, consts, xs)):
+        return results
     stacked = [Packing.of(x, constant_along=[0]) for x in xs]
     rows = [_swap_leading(parts) for parts in pack(stacked, xs)]
     of_row = [packing.with_index(lambda index: index[:, 0]) for packing in stacked]

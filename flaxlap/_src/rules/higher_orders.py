@@ -1,10 +1,14 @@
 """The rules that differ where jets carry the rows of a `Span`. Linear rules take any rows, and are shared."""
 
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
+from flaxlap._src import tuning
 from flaxlap._src.algebra import taylor
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, Operand, is_jet
@@ -14,6 +18,7 @@ from flaxlap._src.interpret import interpreter, tower
 from flaxlap._src.interpret.context import HIGHER_ORDERS, RULES, Call, Declined, Result
 from flaxlap._src.interpret.groups.chain import slopes_of
 from flaxlap._src.interpret.slopes import Slopes
+from flaxlap._src.kernels.polynomial import Monomial, Polynomials
 from flaxlap._src.passes import families, staging
 from flaxlap._src.passes.plan.products import Multilinear
 from flaxlap._src.rules.generic import explaining_failures, nested_jvp
@@ -26,9 +31,41 @@ def _span(call: Call) -> Span:
     return call.context.metric
 
 
+def _as_one_op(jacobian: Jacobian, derivatives: Sequence[MaybeArray], call: Call) -> list[Term] | None:
+    """`taylor.composed`, for the GPU kernel. That has never run on hardware, so it must be asked for."""
+    span, shape, n = _span(call), jacobian.shape, taylor.rows_of(jacobian)
+    given = {order: x for order, x in enumerate(derivatives) if x is not None}
+    if call.context.kernels != "native" or not n or len(span.table.out) > tuning.MAX_UNROLLED_ROWS:
+        return None
+    if not given or not math.prod(shape) or any(x.dtype != n.data.dtype for x in given.values()):
+        return None
+    slots = {row: slot for slot, row in enumerate(n.index.ravel().tolist()) if row >= 0}
+    powers = dict(zip(range(len(derivatives)), taylor.symmetric_powers([*slots], span)))
+    rows = sorted({row for order in given for row, _ in powers.get(order, ())})
+    index = np.array(rows).reshape(-1, *[1] * len(shape))
+    monomials = [
+        Monomial(rows.index(row), factor, ((1, place), *((0, slots[x]) for x in product)))
+        for place, order in enumerate(given)
+        for (row, product), factor in powers.get(order, {}).items()
+    ]
+    places, own_index = {order: place for place, order in enumerate(given)}, n.index
+
+    def factored(data: jax.Array, slopes: jax.Array) -> list[jax.Array]:
+        own = [lax.index_in_dim(slopes, places[k], 0, False) if k in places else None for k in powers]
+        terms = taylor.composed(Jacobian.of(shape, [Term(data, own_index)]), own, span)
+        return [Jacobian.of(shape, terms).onto(index, data.dtype)]
+
+    if not monomials:
+        return None
+    slopes = jnp.stack([jnp.broadcast_to(x, shape) for x in given.values()])
+    (data,) = Polynomials(monomials, len(rows), 2, factored)("native", x0=n.expanded(shape), x1=slopes)
+    return [Term(data, index)]
+
+
 def _function_of(x: JetArray, slopes: Slopes, derivatives: Sequence[MaybeArray], call: Call) -> JetArray:
     kept = lambda jacobian: jacobian if slopes.keep is None else jacobian.where(slopes.keep)
-    terms = taylor.composed(kept(x.jacobian.broadcast_to(slopes.value.shape)), derivatives, _span(call))
+    jacobian = kept(x.jacobian.broadcast_to(slopes.value.shape))
+    terms = _as_one_op(jacobian, derivatives, call) or taylor.composed(jacobian, derivatives, _span(call))
     return JetArray.of(slopes.value, kept(Jacobian.of(slopes.value.shape, terms)), None)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from flaxlap._src import versions
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.aliases import base_of
-from flaxlap._src.algebra.edges import EdgeJet, Edges, Links
-from flaxlap._src.algebra.jacobian import Jacobian
+from flaxlap._src.algebra.aliases import Aliases, base_of
+from flaxlap._src.algebra.edges import EdgeJet, Edges, Links, along
+from flaxlap._src.algebra.jacobian import Jacobian, merge
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, derivatives_of, full_laplacian, is_jet, value_of
 from flaxlap._src.algebra.metric import Diagonal
 from flaxlap._src.algebra.support import DEAD, Index, Shape
@@ -21,6 +21,7 @@ from flaxlap._src.interpret.context import Call, Result, rule_for
 from flaxlap._src.interpret.picking import has_long_rows, row_rank, summed_rows
 from flaxlap._src.passes import families
 from flaxlap._src.passes.axes import whole_axes
+from flaxlap._src.passes.constants import Wrapped
 from flaxlap._src.rules.generic import linear_map
 
 
@@ -76,6 +77,20 @@ def _laplacian(call: Call) -> MaybeArray:
     return jax.jvp(call.of_jets, [x.value for x in call.jets], [full_laplacian(x) for x in call.jets])[1]
 
 
+def _own_slots(call: Call, aliases: Aliases, index: Index, count: int) -> dict[int, Index]:
+    """The slots that were gathered by the positions that now scatter them, and their inputs in each row."""
+    positions, own = call.node.operands[1], {}
+    drops = call.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
+    for slot, names in enumerate(index):
+        (origin, size), column = aliases.rows_behind(names) or ((None, 0), index[:0])
+        is_same = origin is positions.origin or (
+            drops and isinstance(origin, Wrapped) and origin.raw is positions.origin
+        )
+        if is_same and size == positions.size and len(column) == count:
+            own[slot] = column
+    return own
+
+
 def _onto_edges(call: Call) -> JetArray | None:
     """For a sum of whole rows, such as `segment_sum`. None for other scatters, and if dense is as narrow."""
     aliases, metric = call.context.aliases, base_of(call.context.metric)
@@ -97,20 +112,25 @@ def _onto_edges(call: Call) -> JetArray | None:
     rows, clips = jnp.ravel(value_of(positions)), call.params["mode"] == jax.lax.GatherScatterMode.CLIP
     rows = rows.astype(jnp.int32) if rows.dtype.itemsize < 4 else rows
     index = np.broadcast_to(np.sort(index, 0), (len(index), total, *index.shape[2:]))
+    rows = jnp.clip(rows, 0, count - 1) if clips else rows
+    data = lambda slots: jacobian.onto(slots, update.dtype) * (-1 if "sub" in call.node.name else 1)
+    own, summed = _own_slots(call, aliases, index.reshape(-1, total), count), Jacobian(operand.shape)
+    if own:
+        sums = jax.vmap(lambda x: jax.ops.segment_sum(x, rows, count))(data(index[[*own]]))
+        parts = zip(jnp.split(jnp.moveaxis(sums, 1, 1 + axis), len(own)), own.values())
+        terms = [Term(x, along(column[None], axis, operand.ndim)) for x, column in parts]
+        summed, index = Jacobian.of(operand.shape, [merge(terms)]), np.delete(index, [*own], 0)
+    if not len(index):
+        return _plus_operand(call, summed)
     links = aliases.remembered(
         (call.node.operands[1].origin, clips, count, total, index.tobytes()),
-        lambda: Links.of(
-            jnp.clip(rows, 0, count - 1) if clips else rows, aliases.inputs(index.reshape(-1, total)), count
-        ),
+        lambda: Links.of(rows, aliases.inputs(index.reshape(-1, total)), count),
     )
-    data = jacobian.onto(index, update.dtype)
-    edges = Edges(
-        operand.shape, axis, {links: links.holding(-data if "sub" in call.node.name else data, axis)}
-    )
+    edges = Edges(operand.shape, axis, {links: links.holding(data(index), axis)})
     # Under any other W, entries meet all others of their row, and nothing bounds how many those are.
     if not isinstance(metric, Diagonal) or count == 1 or edges.width >= metric.size:
-        return _plus_operand(call, edges.dense(metric.size))
-    jet = _plus_operand(call, Jacobian(operand.shape))
+        return _plus_operand(call, summed + edges.dense(metric.size))
+    jet = _plus_operand(call, summed)
     return EdgeJet(jet.value, jet.jacobian, jet.laplacian, edges=edges)
 
 

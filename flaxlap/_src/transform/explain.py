@@ -234,7 +234,7 @@ def explain(
 
     def run(arrays: dict[int, jax.Array]) -> list[jax.Array]:
         own = tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]) if arrays else (args, weights)
-        call = UserCall(fn, own[0], {}, argnums, has_aux)
+        call = UserCall(fn, own[0], {}, argnums, has_aux, jax.default_backend())
         out = (
             request.evaluate(call, kernels, journal)
             if request

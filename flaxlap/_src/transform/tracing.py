@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from flaxlap._src.interpret.context import Context
 from flaxlap._src.kernels.runtime.op import require_library
 from flaxlap._src.passes import marker
 from flaxlap._src.passes.graph import is_differentiable
-from flaxlap._src.transform import arguments
+from flaxlap._src.transform import arguments, presets
 
 
 def _full_precision() -> contextlib.AbstractContextManager[object]:
@@ -114,6 +115,7 @@ class UserCall:
     kwargs: Mapping[str, Any]
     argnums: int | Sequence[int]
     has_aux: bool
+    backend: str | None = None  # if the program is for one only
 
     def inputs(self) -> Any:
         """The differentiated pytree."""
@@ -140,7 +142,15 @@ class UserCall:
 
         with _full_precision(), _clear_errors():
             jaxpr = versions.without_local_references(jax.make_jaxpr(flat)(*jax.tree.leaves(self.inputs())))
-            # JAX compiles a loop or a branch whenever it meets a new one, as those on jets always are.
-            if versions.is_eager() and versions.holds(jaxpr, "scan", "while", "cond", "shard_map"):
-                return _compiled_once(lambda: result(jaxpr))
-            return result(jaxpr)
+            has_presets, finish = presets.holds_any(jaxpr), functools.partial(result, jaxpr)
+            if has_presets and self.backend:
+                finish = functools.partial(result, presets.settled(jaxpr, self.backend == "gpu"))
+            elif has_presets:
+                finish = functools.partial(presets.on_each_platform, result, jaxpr)
+            with presets.as_full_precision():
+                # JAX compiles a loop or a branch whenever it meets a new one, as those on jets always are.
+                if versions.is_eager() and (
+                    has_presets or versions.holds(jaxpr, "scan", "while", "cond", "shard_map")
+                ):
+                    return _compiled_once(finish)
+                return finish()

@@ -26,7 +26,7 @@ def test_kernel_matches_reference(case):
     with jax.default_device(jax.devices("cpu")[0]):
         expected = jax.device_get(cases.reference(op, arrays, 1))
     for dtype in (np.float32, np.float64):
-        operands = {name: x if x.dtype == bool else x.astype(dtype) for name, x in arrays.items()}
+        operands = {name: x.astype(dtype) if x.dtype.kind == "f" else x for name, x in arrays.items()}
         lowered = cases.mapped(functools.partial(op, "native"), operands, 1).lower(operands)
         assert f"custom_call @flaxlap_{op.name}" in lowered.as_text()
         cases.assert_agree(lowered.compile()(operands), expected, dtype)

@@ -13,9 +13,9 @@ from tests.kernels.cuda import emulator, shapes
 SHARED = ("scale", "diagonal", "value")
 
 
-def assert_emulation_agrees(sanitizer, op, arrays, expected, dtype):
-    narrow = {name: x if x.dtype == bool else x.astype(dtype) for name, x in arrays.items()}
-    actual = emulator.call(sanitizer, op, narrow, [np.empty(x.shape, dtype) for x in expected])
+def assert_emulation_agrees(sanitizer, op, arrays, expected, dtype, device="ampere"):
+    narrow = {name: x.astype(dtype) if x.dtype.kind == "f" else x for name, x in arrays.items()}
+    actual = emulator.call(sanitizer, op, narrow, [np.empty(x.shape, dtype) for x in expected], device=device)
     cases.assert_agree(actual, expected, dtype)
 
 
@@ -36,6 +36,17 @@ def test_matches_reference(case, sanitizer, dtype):
     assert_emulation_agrees(sanitizer, *problem(case, (2,)), dtype)
 
 
+@pytest.mark.parametrize("sanitizer", ["asan", "tsan"])
+@pytest.mark.parametrize("case", shapes.CASES)
+def test_with_64_lanes(case, sanitizer):
+    assert_emulation_agrees(sanitizer, *problem(case, (2,)), "float32", "cdna")
+
+
+@pytest.mark.parametrize("case", ["attention_psiformer", "attention_64_keys", "slogdet_ferminet"])
+def test_with_little_shared_memory_asan(case):
+    assert_emulation_agrees("asan", *problem(case, (2,)), "float64", "turing")
+
+
 @pytest.mark.parametrize("batch", [(), (2, 3)], ids=["asan-no_vmap", "asan-two_vmaps"])
 @pytest.mark.parametrize(
     "case", ["elementwise_masked", "rms_norm_scaled", "attention_shared", "slogdet_small"]
@@ -48,9 +59,13 @@ def test_masks_drop_nan_asan():
     op, arrays = cases.operands("elementwise_masked", np.float32)
     arrays["jacobian"][:, ~arrays["keep"]] = np.nan
     assert_emulation_agrees("asan", op, arrays, cases.reference(op, arrays), np.float32)
-    op, arrays = cases.operands("attention_cross", np.float32)
-    arrays["bias_jacobian"][:, ~arrays["mask"]] = arrays["bias_laplacian"][~arrays["mask"]] = np.nan
+    op, arrays = cases.operands(shapes.CASES["backward_masked"], np.float32)
+    arrays["jacobian"][:, ~arrays["keep"]] = arrays["first"][~arrays["keep"]] = np.nan
     assert_emulation_agrees("asan", op, arrays, cases.reference(op, arrays), np.float32)
+    for case in ("attention_cross", "attention_most_keys"):
+        op, arrays = cases.operands(shapes.CASES[case], np.float32)
+        arrays["bias_jacobian"][:, ~arrays["mask"]] = arrays["bias_laplacian"][~arrays["mask"]] = np.nan
+        assert_emulation_agrees("asan", op, arrays, cases.reference(op, arrays), np.float32)
 
 
 def test_singular_and_nan_matrices_asan():

@@ -55,16 +55,20 @@ def binary(sanitizer):
     return path
 
 
-def call(sanitizer, op, arrays, results, handler=None):
+# The lanes of a warp, and the KiB of shared memory for a block.
+DEVICES = {"ampere": (32, 99), "turing": (32, 64), "cdna": (64, 64)}
+
+
+def call(sanitizer, op, arrays, results, handler=None, device="ampere"):
     """The op's results, shaped like `results`, for operands that all have their batch axes."""
     integers = lambda *values: np.array(values, np.int64).tobytes()
-    header = lambda x: integers(x.dtype.itemsize, x.ndim, *x.shape)
+    header = lambda x: integers(-4 if x.dtype == np.int32 else x.dtype.itemsize, x.ndim, *x.shape)
     operands = arrays.values()
     message = integers(len(operands), len(results))
     message += b"".join([*(header(x) + x.tobytes() for x in operands), *map(header, results)])
     # LeakSanitizer cannot run in every sandbox, and the kernels allocate nothing.
     options = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1 atexit_sleep_ms=0"}
-    command = [binary(sanitizer), handler or op.name, " ".join(arrays)]
+    command = [binary(sanitizer), handler or op.name, " ".join(arrays), *map(str, DEVICES[device])]
     done = subprocess.run(command, input=message, capture_output=True, env=os.environ | options, timeout=120)
     if done.returncode:
         raise Failure(done.stderr.decode())

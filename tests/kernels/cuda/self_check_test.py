@@ -15,7 +15,7 @@ from tests.kernels import cases
 
 pytestmark = pytest.mark.needs_kernels
 PLATFORM = "cuda" if jax.default_backend() == "gpu" else "cpu"
-OPS = [op for op in cases.AXES if "cuda" in op.accepts]
+OPS = [op for op in cases.AXES if "cuda" in op.accepts and PLATFORM in op.accepts]
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,11 @@
 
 from flaxlap._src.kernels.attention import attention
 from flaxlap._src.kernels.elementwise import elementwise
+from flaxlap._src.kernels.elementwise_backward import elementwise_backward
 from flaxlap._src.kernels.norm import layer_norm, rms_norm
+from flaxlap._src.kernels.polynomial import polynomial
 from flaxlap._src.kernels.slogdet import slogdet
+from flaxlap._src.kernels.traces import traces
 from tests.kernels import cases
 
 _BIASED = "bias_jacobian bias_laplacian mask diagonal"
@@ -19,18 +22,28 @@ CASES = {name: case for name, case in cases.CASES.items() if "cuda" in case[0].a
     "attention_32_keys": (attention, dict(k=2, h=1, n=5, m=32, d=8, e=4), "bias_laplacian"),
     "attention_psiformer": (attention, dict(k=2, h=1, n=42, m=42, d=64, e=64), ""),
     "attention_33_keys": (attention, dict(k=2, h=1, n=3, m=33, d=3, e=2), "bias_jacobian"),
-    "attention_most_keys": (attention, dict(k=2, h=1, n=35, m=64, d=4, e=4), _BIASED),
+    "attention_64_keys": (attention, dict(k=2, h=1, n=35, m=64, d=4, e=4), _BIASED),
     "attention_49_keys": (attention, dict(k=2, h=2, n=3, m=49, d=6, e=1), "mask:h"),
     "attention_deep": (attention, dict(k=2, h=2, n=3, m=5, d=136, e=72), "diagonal"),
     "attention_deep_ragged": (attention, dict(k=2, h=1, n=3, m=5, d=67, e=65), ""),
     "slogdet_many_slots": (slogdet, dict(k=27, g=2, n=14), "laplacian diagonal"),
     "slogdet_tiny": (slogdet, dict(k=150, g=1, n=2), ""),
     "slogdet_ferminet": (slogdet, dict(k=4, g=1, n=42), "laplacian"),
+    "attention_65_keys": (attention, dict(k=2, h=2, n=17, m=65, d=5, e=3), "bias_jacobian:h mask:h diagonal"),
+    "attention_most_keys": (attention, dict(k=2, h=1, n=3, m=256, d=8, e=68), _BIASED),
+    "traces_ragged": (traces, dict(k=2, g=2, n=67), ""),
+    "traces_largest": (traces, dict(k=1, g=1, n=256), ""),
+    "backward_bare": (elementwise_backward, dict(k=1, r=2, o=4), ""),
+    "backward_masked": (elementwise_backward, dict(k=5, r=3, o=7), "second laplacian keep diagonal"),
+    "backward_many_rows": (elementwise_backward, dict(k=3, r=40, o=16), "second diagonal:r"),
+    "polynomial_one_source": (polynomial, dict(n=3, t=7, d=2, k=4, o=260), ""),
+    "polynomial_ragged": (polynomial, dict(n=5, t=19, d=4, k=3, m=2, e=4, o=7), "b c"),
 }
 
 # The first size that each kernel declines.
 TOO_LARGE = {
     "norm": (layer_norm, dict(k=1, r=1, o=1025), ""),
-    "attention": (attention, dict(k=1, h=1, n=1, m=65, d=1, e=1), ""),
+    "attention": (attention, dict(k=1, h=1, n=1, m=257, d=1, e=1), ""),
     "slogdet": (slogdet, dict(k=1, g=1, n=65), ""),
+    "traces": (traces, dict(k=1, g=1, n=257), ""),
 }

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.einsum import Einsum, Label, is_full
+from flaxlap._src.algebra.einsum import Einsum, Label, is_accurate
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import (
     JetArray,
@@ -90,7 +90,7 @@ def attention(call: Call) -> JetArray | Declined:
     form, scope, context = call.node.op, call.scope, call.context
     assert isinstance(form, Attention) and form.scores.product
     scores, mix = form.scores, form.mix
-    if not is_full(mix.precision) or not is_full(form.scores.product.params["precision"]):
+    if not is_accurate(mix.precision) or not is_accurate(form.scores.product.params["precision"]):
         return Declined("a product has a precision of its own")
     parts = [part for part in (form.query, form.key, form.value, form.probabilities, scores.bias) if part]
     query, key, value, weights = (part.labels for part in parts[:4])

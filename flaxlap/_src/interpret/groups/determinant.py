@@ -149,10 +149,11 @@ def _by_kernel(x: JetArray, context: Context) -> tuple[jax.Array, jax.Array, Jac
 @rule_for("<determinant>")
 def determinant(call: Call) -> list[Operand]:
     (x,) = call.jets
-    sign, logarithm, jacobian, laplacian = _by_kernel(x, call.context) or (
-        *call.primals(),
-        *_log_determinant(x, call.context),
-    )
+    laplacian: MaybeArray
+    if found := _by_kernel(x, call.context):
+        sign, logarithm, jacobian, laplacian = found
+    else:
+        (sign, logarithm), (jacobian, laplacian) = call.primals(), _log_determinant(x, call.context)
     if not jnp.iscomplexobj(sign):
         return [sign, JetArray.of(logarithm, jacobian, laplacian)]
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flaxlap._src import tuning, versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.aliases import Aliased
+from flaxlap._src.algebra.edges import EdgeJet
 from flaxlap._src.algebra.jet import JetArray, Operand, linear
 from flaxlap._src.algebra.metric import Diagonal
 from flaxlap._src.algebra.span import Span
@@ -39,7 +40,7 @@ def _obstacle(call: Call) -> str | None:
         return 'kernels="xla"'
     if versions.is_eager():
         return "the call is not under jit"
-    if isinstance(metric, Aliased):
+    if isinstance(metric, Aliased) or any(isinstance(x, EdgeJet) for x in call.args):
         return "the inputs of its slots are found at run time"
     directions = len({i for index in indices for i in index.ravel().tolist()} - {support.DEAD})
     is_full = not isinstance(metric, (Diagonal, Span))

@@ -71,9 +71,9 @@ def reference(
 def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
     known = {"probabilities", "bias_jacobian", "bias_laplacian", "mask", "diagonal"}
     known |= {x + part for x in ("query", "key", "value") for part in ("", "_jacobian", "_laplacian")}
-    # kMaxKeys and kMaxWidth in cuda.cu: a block holds all the keys in shared memory.
+    # kThreads in many_keys.cuh, and kMaxWidth in cuda.cu.
     return shapes.keys() <= known and all(
-        keys <= 64 and heads * depth <= 2**24 for keys, heads, depth in (shapes["key"], shapes["value"])
+        keys <= 256 and heads * depth <= 2**24 for keys, heads, depth in (shapes["key"], shapes["value"])
     )
 
 
@@ -95,6 +95,7 @@ attention = Op(
     ),
     reference,
     accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
+    has_run=lambda shapes: shapes["key"][0] <= 64,
     derivative=by_parts(_HEAD_AXES, (2, 1)),
     checks=[_shapes(14, 12), _shapes(19, 5), _shapes(42, 12), _shapes(64, 12)],
     admissible=lambda name, x: x > -1 if name == "mask" else x,

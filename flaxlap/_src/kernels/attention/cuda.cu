@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "flaxlap/_src/kernels/attention/call.h"
+#include "flaxlap/_src/kernels/attention/many_keys.cuh"
 #include "flaxlap/_src/kernels/runtime/cuda/block.cuh"
 #include "flaxlap/_src/kernels/runtime/cuda/launch.cuh"
 #include "flaxlap/_src/kernels/runtime/cuda/pack.cuh"
@@ -223,13 +224,13 @@ __device__ __forceinline__ unsigned Prepare(const AttentionCall<T>& call, const 
 
 // A thread has kRows queries and kKeys keys.
 template <class T, int kRows, int kKeys, bool kWhole>
-__global__ void __launch_bounds__(kMaxThreads,
-                                  sizeof(T) == 4 && kWhole && kRows <= kRowsInHalfTheRegisters ? 2 : 1)
+__global__ void FLAXLAP_LAUNCH_BOUNDS(kMaxThreads,
+                                      sizeof(T) == 4 && kWhole && kRows <= kRowsInHalfTheRegisters ? 2 : 1)
     Kernel(const AttentionCall<T> call, const Plan plan, const T scale) {
   const Shared<T> shared(plan);
   const Places<T>& places = shared.places;
-  const int lane = threadIdx.x % kWarp, member = lane / 4 * 2 + lane % 2;
-  const int first_row = (threadIdx.x / kWarp * 2 + lane / 2 % 2) * kRows;
+  const int lane = threadIdx.x % (2 * kTeam), member = lane / 4 * 2 + lane % 2;
+  const int first_row = (threadIdx.x / (2 * kTeam) * 2 + lane / 2 % 2) * kRows;
   const unsigned varies = Prepare<T, kRows, kKeys, kWhole>(call, plan, shared, first_row, member);
   int keys[kKeys];  // a thread past the last key repeats it, and drops the result
 #pragma unroll
@@ -293,7 +294,7 @@ __global__ void __launch_bounds__(kMaxThreads,
         if (has_key(j)) shared.moved[row + keys[j]] = p[j] * shift;
       }
     }
-    __syncwarp();
+    SyncWarp();
 
     const int column = member * kPack<T>;
     Pack<T> mixed[kRows] = {}, mixed_crossed[kRows] = {};
@@ -313,35 +314,36 @@ __global__ void __launch_bounds__(kMaxThreads,
 }
 
 template <int kRows, int kKeys, class T>
-ffi::Error RunWithTile(const AttentionCall<T>& call, cudaStream_t stream) {
-  constexpr int kWarpRows = kRows * kWarp / kTeam;
+ffi::Error RunWithTile(const AttentionCall<T>& call, const Device& device, bool whole) {
+  const int warp_rows = kRows * device.lanes / kTeam;
   Plan plan;
   plan.keys = call.keys, plan.padded_keys = RoundUp(plan.keys, kPack<T>);
   plan.depth = call.depth, plan.step = call.heads * call.depth,
   plan.value_step = call.heads * call.value_depth;
-  plan.queries = kMaxThreads / kWarp * kWarpRows;
-  while (Shared<T>::Bytes(plan) > kMaxSharedBytes) plan.queries -= kWarpRows;
+  plan.queries = kMaxThreads / kTeam * kRows;
+  while (plan.queries > 0 && Shared<T>::Bytes(plan) > device.shared_bytes) plan.queries -= warp_rows;
+  if (plan.queries == 0) return many_keys::Run(call, device, whole);
   plan.query_tiles = CeilDiv(call.queries, plan.queries);
-  plan.queries = RoundUp(CeilDiv(call.queries, plan.query_tiles), kWarpRows);
+  plan.queries = RoundUp(CeilDiv(call.queries, plan.query_tiles), warp_rows);
   plan.value_chunks = CeilDiv(call.value_depth, kChunk<T>);
-  const bool whole = HasWholePacks<T>(call.depth, call.query, call.query_jacobian, call.query_laplacian,
-                                      call.key, call.key_jacobian, call.key_laplacian) &&
-                     HasWholePacks<T>(call.value_depth, call.value, call.value_jacobian, call.value_laplacian,
-                                      call.out_jacobian, call.out_laplacian);
   const Grid grid = {call.batch.count() * call.heads * plan.query_tiles * plan.value_chunks,
-                     plan.queries / kWarpRows * kWarp, Shared<T>::Bytes(plan)};
-  return Launch(whole ? Kernel<T, kRows, kKeys, true> : Kernel<T, kRows, kKeys, false>, grid, stream, call,
+                     plan.queries / kRows * kTeam, Shared<T>::Bytes(plan)};
+  return Launch(whole ? Kernel<T, kRows, kKeys, true> : Kernel<T, kRows, kKeys, false>, grid, device, call,
                 plan, static_cast<T>(1 / std::sqrt(call.depth)));
 }
 
 template <class T>
-ffi::Error Run(const AttentionCall<T>& call, cudaStream_t stream) {
-  if (call.keys > kMaxKeys) return TooLarge("keys");
+ffi::Error Run(const AttentionCall<T>& call, const Device& device) {
   if (call.heads * std::max(call.depth, call.value_depth) > kMaxWidth) return TooLarge("features");
-  if (call.keys <= kTeam) return RunWithTile<4, 1>(call, stream);
-  if (call.keys <= 2 * kTeam) return RunWithTile<3, 2>(call, stream);
-  if (call.keys <= 3 * kTeam) return RunWithTile<3, 3>(call, stream);
-  return RunWithTile<2, 4>(call, stream);
+  const bool whole = HasWholePacks<T>(call.depth, call.query, call.query_jacobian, call.query_laplacian,
+                                      call.key, call.key_jacobian, call.key_laplacian) &&
+                     HasWholePacks<T>(call.value_depth, call.value, call.value_jacobian, call.value_laplacian,
+                                      call.out_jacobian, call.out_laplacian);
+  if (call.keys > kMaxKeys) return many_keys::Run(call, device, whole);
+  if (call.keys <= kTeam) return RunWithTile<4, 1>(call, device, whole);
+  if (call.keys <= 2 * kTeam) return RunWithTile<3, 2>(call, device, whole);
+  if (call.keys <= 3 * kTeam) return RunWithTile<3, 3>(call, device, whole);
+  return RunWithTile<2, 4>(call, device, whole);
 }
 
 }  // namespace flaxlap::cuda::attention

@@ -1,5 +1,6 @@
 """The jet of a matrix product, with the elementwise function that follows it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -7,15 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from flaxlap._src.algebra.einsum import PRESETS
 from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.kernels import elementwise
+from flaxlap._src.kernels.dense import tpu
 from flaxlap._src.kernels.fused.gradients import by_parts
 from flaxlap._src.kernels.runtime.op import Op
 
-_product = functools.partial(jnp.dot, precision=HIGHEST)
-
 
 def _compose(
+    times: Callable[[jax.Array, jax.Array], jax.Array],
     activate: Callable[..., tuple[jax.Array, ...]],
     jacobian: jax.Array,  # [K, R, F]
     kernel: jax.Array,  # [F, O]
@@ -28,12 +30,12 @@ def _compose(
     residual_scale: jax.Array | None = None,  # [], multiplies it
     **activation: Any,  # the other operands of the elementwise op; none for a bare product
 ) -> tuple[jax.Array, ...]:
-    out = _product(jacobian, kernel)
+    out = times(jacobian, kernel)
     if side_jacobian is not None and side_kernel is not None:
-        out += _product(side_jacobian, side_kernel)
+        out += times(side_jacobian, side_kernel)
     total = laplacian_offset
     if laplacian is not None:
-        total = _product(laplacian, kernel) if total is None else total + _product(laplacian, kernel)
+        total = times(laplacian, kernel) if total is None else total + times(laplacian, kernel)
     if activation:
         out, total = activate(jacobian=out, laplacian=total, offset=jacobian_offset, **activation)
     elif jacobian_offset is not None:
@@ -43,8 +45,16 @@ def _compose(
     return out, jnp.zeros_like(out[0]) if total is None else total
 
 
-def _with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
-    return _compose(functools.partial(elementwise.elementwise, kernels), **operands)
+def _definitions(precision: jax.lax.PrecisionLike) -> dict[str, Any]:
+    times = functools.partial(jnp.dot, precision=precision)
+
+    def with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
+        return _compose(times, functools.partial(elementwise.elementwise, kernels), **operands)
+
+    return dict(
+        reference=functools.partial(_compose, times, elementwise.reference),
+        composition=with_elementwise_kernel,
+    )
 
 
 dense = Op(
@@ -54,21 +64,26 @@ dense = Op(
         *("jacobian_offset", "laplacian_offset", "first", "second", "keep", "diagonal", "gram"),
         *("residual", "residual_scale"),
     ),
-    functools.partial(_compose, elementwise.reference),
+    **_definitions(HIGHEST),
     # A single output column leaves all but one vector lane idle.
-    accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
-    composition=_with_elementwise_kernel,
+    accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1, "tpu": tpu.fits},
+    on_tpu=tpu.run,
     derivative=by_parts(
         elementwise.ROW_AXES | dict(side_jacobian=1, jacobian_offset=1, laplacian_offset=0, residual=1),
         (1, 0),
     ),
 )
 
+# Presets reach only programs for CUDA, where XLA does the products.
+dense_under: dict[object, Op] = {
+    preset: dataclasses.replace(dense, **_definitions(preset)) for preset in PRESETS
+}
+
 # rows[R, F] @ kernel[F, O]. XLA's CPU product is several times slower on the few rows of a chunk.
 product = Op(
     "product",
     ("rows", "kernel"),
-    lambda rows, kernel: (_product(rows, kernel),),
+    lambda rows, kernel: (jnp.dot(rows, kernel, precision=HIGHEST),),
     accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
     derivative=by_parts(dict(rows=0), (0,)),
 )

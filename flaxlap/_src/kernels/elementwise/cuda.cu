@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const ElementwiseCall<T> call
 }
 
 template <class T>
-ffi::Error Run(const ElementwiseCall<T>& call, cudaStream_t stream) {
+ffi::Error Run(const ElementwiseCall<T>& call, const Device& device) {
   const int64_t packs = call.batch.count() * call.rows * CeilDiv(call.features, kPack<T>);
   int team = 1;
   while (team < kMaxTeam && packs * team < kEnoughThreads && 2 * team * kSlotsInFlight <= call.slots)
@@ -117,7 +117,7 @@ ffi::Error Run(const ElementwiseCall<T>& call, cudaStream_t stream) {
   const Grid grid = {CeilDiv(packs, kThreads / team), kThreads, team > 1 ? kThreads * 16 : 0};
   auto kernel = whole ? Kernel<T, true, false> : Kernel<T, false, false>;
   if (call.offset) kernel = whole ? Kernel<T, true, true> : Kernel<T, false, true>;
-  return Launch(kernel, grid, stream, call, team);
+  return Launch(kernel, grid, device, call, team);
 }
 
 }  // namespace flaxlap::cuda::elementwise

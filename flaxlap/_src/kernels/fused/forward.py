@@ -35,7 +35,9 @@ class Fused(Op):
     ) -> None:
         names, reference = positional(functools.partial(jaxprs.evaluate, jaxpr), len(jaxpr.in_avals))
         _, composition = positional(unfused or functools.partial(jaxprs.evaluate, jaxpr), len(names))
-        super().__init__("fused", names, reference, {}, lambda _, **operands: composition(**operands))
+        super().__init__(
+            "fused", names, reference, {}, composition=lambda _, **operands: composition(**operands)
+        )
         self.jaxpr, self.shared, self._is_settled = jaxpr, shared, unfused is None
         self.settled = functools.cache(self._settled)
 
@@ -50,6 +52,11 @@ class Fused(Op):
     def compiled(self) -> Compiled:
         operands = [Layout(aval.shape, not shared) for aval, shared in zip(self.jaxpr.in_avals, self.shared)]
         return Compiled(self.inlined(), operands, [Layout(aval.shape, True) for aval in self.jaxpr.out_avals])
+
+    @property
+    def saved_bytes(self) -> int:
+        own = self.settled(self.shared)[1].jaxpr
+        return sum(x.size * x.dtype.itemsize for x in jaxprs.saving(own).out_avals[len(own.out_avals) :])
 
     def _fits(self, site: Site, avals: Avals) -> bool:
         rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)

@@ -9,8 +9,10 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 
 from flaxlap._src.kernels.fused import jaxprs
@@ -32,6 +34,13 @@ def is_worthwhile(site: Site, avals: Avals) -> bool:
     return jax.default_backend() == "cpu" and not site.obstacle("cpu", avals)
 
 
+class Backward(NamedTuple):
+    """An op's backward pass where the fused kernel does not run."""
+
+    serves: Callable[[Sequence[str], Sequence[str]], bool]  # these operands, of which those move
+    pull: Callable[..., Mapping[str, jax.Array]]  # (kernels, cotangents, **operands) of one sample
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Derivative:
     """Of one use of an op, by some of its operands."""
@@ -42,6 +51,7 @@ class _Derivative:
     results: Sequence[Layout]
     moving: tuple[int, ...]
     saved: dict[int, jax.ShapeDtypeStruct]
+    elsewhere: Backward | None = None
     # An eager call compiles again for each new op.
     _backward: dict[tuple[int, ...], "_Backward"] = dataclasses.field(default_factory=dict)
 
@@ -56,6 +66,22 @@ class _Derivative:
         if operand.is_common or first.part_axis is None or operand.part_axis is not None:
             return operand._replace(batched=not operand.is_common)
         return Layout((first.shape[first.part_axis], *operand.shape), True, 0)
+
+    def by_other_ops(self, primals: Sequence[jax.Array], cotangents: dict[int, jax.Array]) -> list[jax.Array]:
+        site, backward = self.site, self.elsewhere
+        if backward is None:
+            return pull_back(site.without_kernel, primals, self.moving, cotangents)
+        results = site.results([*map(jax.typeof, primals)])
+        pulls = {f"result {i}": cotangents.get(i, jnp.zeros(x.shape, x.dtype)) for i, x in enumerate(results)}
+
+        def one(**named: jax.Array) -> list[jax.Array]:
+            found = backward.pull(site.kernels, [*map(named.pop, pulls)], **named)
+            return [found[site.names[i]] for i in self.moving]
+
+        pulled = dataclasses.replace(site, names=(*site.names, *pulls)).batched(
+            one, *primals, *pulls.values()
+        )
+        return [_summed_like(x, primals[i], site.batch_rank) for i, x in zip(self.moving, pulled)]
 
     @functools.cached_property
     def _tangent(self) -> "_Tangent":
@@ -123,9 +149,14 @@ class _Backward(Op):
                 derivative.site.reference, args[: len(derivative.operands)], derivative.moving, cotangents
             )
 
-        super().__init__(
-            f"{derivative.site.op.name}_backward", *positional(pull, derivative.known + len(live)), {}
-        )
+        def composition(_: str, **named: jax.Array) -> tuple[jax.Array, ...]:
+            args = [named[name] for name in names]
+            cotangents = dict(zip(live, args[derivative.known :]))
+            return tuple(derivative.by_other_ops(args[: len(derivative.operands)], cotangents))
+
+        names, reference = positional(pull, derivative.known + len(live))
+        own = composition if derivative.site.kernels == "native" else None
+        super().__init__(f"{derivative.site.op.name}_backward", names, reference, {}, composition=own)
         self._derivative, self.compiled = derivative, compiled
 
     def results(self, avals: Avals) -> Avals:
@@ -190,7 +221,7 @@ def jvp_with_saved_values(
 
 
 def by_parts(
-    operand_axes: Mapping[str, int], result_axes: Sequence[int]
+    operand_axes: Mapping[str, int], result_axes: Sequence[int], backward: Backward | None = None
 ) -> Callable[[Site, Sequence[jax.Array], Sequence[Tangent]], Pair]:
     """The jvp rule of an op that treats each index along these axes, of size 1 if shared, on its own."""
 
@@ -209,7 +240,8 @@ def by_parts(
         results = [layout(x, True, axis) for x, axis in zip(site.results(avals), result_axes)]
         one = [jax.ShapeDtypeStruct(own.elements(0).shape, x.dtype) for own, x in zip(operands, avals)]
         jaxpr = jaxprs.traced(dataclasses.replace(site, batch_rank=0).reference, one)
-        found = _Derivative(site, jaxpr, operands, results, moving, {})
+        is_served = backward and backward.serves(site.names, [site.names[i] for i in moving])
+        found = _Derivative(site, jaxpr, operands, results, moving, {}, backward if is_served else None)
         is_single = all(x.is_common for x in operands)
         return None if is_single or found.backward(tuple(range(len(results)))).compiled.refusal else found
 
@@ -220,10 +252,12 @@ def by_parts(
         if (
             whole
             and known
-            and is_worthwhile(site, avals)
+            and (is_worthwhile(site, avals) or (backward and site.expects_accelerator))
             and (found := derivative(site, avals, _moving(tangents)))
         ):
             return found.apply(site, primals, tangents)
-        return jvp_through(site.reference, primals, tangents)
+        return jvp_through(
+            site.without_kernel if site.expects_accelerator else site.reference, primals, tangents
+        )
 
     return rule

@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <bool kCentred, class T>
-ffi::Error Run(const NormCall<T>& call, cudaStream_t stream) {
+ffi::Error Run(const NormCall<T>& call, const Device& device) {
   if (call.features > kMaxThreads * Part<T>::kItems) return TooLarge("features");
   int group = 1;
   while (group * Part<T>::kItems < call.features) group *= 2;
@@ -115,8 +115,8 @@ ffi::Error Run(const NormCall<T>& call, cudaStream_t stream) {
   const bool whole = HasWholePacks<T>(call.features, call.jacobian, call.unit, call.laplacian, call.scale,
                                       call.out_jacobian, call.out_laplacian);
   const Grid grid = {CeilDiv(call.batch.count() * call.rows, threads / group), threads,
-                     threads / kWarp * int{sizeof(T)}};
-  return Launch(whole ? Kernel<T, true> : Kernel<T, false>, grid, stream, call, group, kCentred);
+                     threads / device.lanes * int{sizeof(T)}};
+  return Launch(whole ? Kernel<T, true> : Kernel<T, false>, grid, device, call, group, kCentred);
 }
 
 }  // namespace flaxlap::cuda::norm

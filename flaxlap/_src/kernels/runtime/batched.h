@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#ifdef __CUDACC__
+#if defined(__CUDACC__) || defined(__HIP__)
 #define FLAXLAP_HOST_DEVICE __host__ __device__
 #else
 #define FLAXLAP_HOST_DEVICE

@@ -12,10 +12,11 @@ import jax
 from flaxlap._src import errors
 
 # JAX's name for each platform when lowering, and XLA's when registering.
-PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
+PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 
 _REMEDY = (
-    "Install the wheel, which has the CPU and CUDA libraries, or reinstall with a C++17 compiler on the PATH."
+    "Install the wheel, which has the CPU and CUDA libraries, or reinstall with a C++17 compiler on the "
+    "PATH. The manual's GPU page says how to build one for ROCm."
 )
 
 _lock = threading.Lock()
@@ -44,7 +45,7 @@ def load(platform: str) -> ctypes.CDLL | None:
 @functools.cache
 def fingerprint(platform: str) -> str:
     """Differs between builds, whose calling conventions may differ."""
-    return hashlib.sha256(_path(platform).read_bytes()).hexdigest()
+    return hashlib.sha256(_path(platform).read_bytes()).hexdigest() if load(platform) else ""
 
 
 @functools.cache

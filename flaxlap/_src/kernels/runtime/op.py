@@ -40,6 +40,10 @@ class Op:
     reference: Callable[..., tuple[jax.Array, ...]]
     # For each platform with a kernel: whether it takes these shapes, without batch axes.
     accepts: Mapping[str, Callable[[Mapping[str, Shape]], bool]]
+    # Whether the CUDA kernel has run on real hardware at these shapes. If not, it needs kernels="native".
+    has_run: Callable[[Mapping[str, Shape]], bool] = lambda shapes: True
+    # The TPU kernel, as a function of the site and its operands.
+    on_tpu: Callable[..., Sequence[jax.Array]] | None = None
     # Used in place of the reference where there is no kernel; takes `kernels` first and calls other ops.
     composition: Callable[..., tuple[jax.Array, ...]] | None = None
 
@@ -70,18 +74,28 @@ class Op:
         """The types of one sample's results, if they are known without tracing the reference."""
         return None
 
+    @property
+    def saved_bytes(self) -> int:
+        """What one sample may keep for the backward pass, beside the operands and results."""
+        return 0
+
     def refusal(self, site: "Site", platform: str, avals: Avals) -> str | None:
-        if platform not in self.accepts:
+        # ROCm runs the CUDA sources.
+        accepts = self.accepts.get(platform, self.accepts.get("cuda") if platform == "rocm" else None)
+        if accepts is None:
             return f"no {platform} kernel"
         dtypes = {aval.dtype for aval in avals} - {np.dtype(bool), np.dtype("int32")}
-        if dtypes not in ({np.dtype("float32")}, {np.dtype("float64")}):
+        if dtypes != {np.dtype("float32")} and (dtypes != {np.dtype("float64")} or platform == "tpu"):
             return "dtype " + " and ".join(sorted(map(str, dtypes)))
         if site.batch_rank > MAX_BATCH_RANK:
             return f"more than {MAX_BATCH_RANK} nested vmaps"
         shapes = {name: aval.shape[site.batch_rank :] for name, aval in zip(site.names, avals)}
-        if not all(aval.size for aval in avals) or not self.accepts[platform](shapes):
+        if not all(aval.size for aval in avals) or not accepts(shapes):
             return "shape"
-        return self_check.obstacle(self, platform, dtypes.pop()) if site.kernels == "auto" else None
+        if site.kernels == "auto" and platform != "cpu" and not (platform == "cuda" and self.has_run(shapes)):
+            return self_check.UNTRIED
+        is_checked = site.kernels == "auto" or (site.kernels, platform) == ("native", "rocm")
+        return self_check.obstacle(self, platform, dtypes.pop()) if is_checked else None
 
     def rewritten(self, site: "Site", avals: Avals) -> Callable[..., Sequence[jax.Array]] | None:
         """An equal function to lower in this op's place."""
@@ -137,6 +151,11 @@ class Site:
         axes = frozenset().union(*map(versions.varying_mesh_axes, args))
         return list(kernel_p.bind(*(versions.vary_over(x, axes) for x in args), site=self))
 
+    @property
+    def expects_accelerator(self) -> bool:
+        """Whether to differentiate for an accelerator's kernels. A wrong guess costs only time."""
+        return self.kernels == "native" and jax.default_backend() != "cpu"
+
     def results(self, avals: Avals) -> Avals:
         if not self.batch_rank:
             return self.op.results(avals) or _traced_results(self, tuple(avals))
@@ -169,7 +188,7 @@ class Site:
 
     def obstacle(self, platform: str, avals: Avals) -> str | None:
         """Why no kernel runs here, or None if one does. This is the one place that chooses."""
-        if not library.is_loaded(platform, self.kernels):
+        if platform != "tpu" and not library.is_loaded(platform, self.kernels):
             return f"no {platform} kernel library"
         return self.op.refusal(self, platform, avals)
 
@@ -241,6 +260,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
     if rewritten := site.op.rewritten(site, avals):
         return mlir.lower_fun(rewritten, multiple_results=True)(ctx, *args)
     call, fingerprint = site.op.native(site) or (None, "")
+    if platform == "tpu" and site.op.on_tpu:
+        call = functools.partial(site.op.on_tpu, site)
     if split == "automatic":
         local = functools.partial(kernel_p.bind, site=dataclasses.replace(site, local=True))
         sharded = partition.over_batch(local, site.op.split_rank(site), ctx.avals_in, ctx.avals_out)
@@ -258,7 +279,7 @@ versions.needs_devices_to_lower(kernel_p)
 ad.primitive_jvps[kernel_p] = lambda primals, tangents, *, site: site.op.jvp(site, primals, tangents)
 ad.primitive_transposes[kernel_p] = lambda cotangents, *args, site: site.op.transpose(site, cotangents, *args)
 mlir.register_lowering(kernel_p, _lower)
-for _platform in library.PLATFORMS:
+for _platform in [*library.PLATFORMS, "tpu"]:
     # A rule of its own makes JAX lower for this platform separately in a multi-platform export.
     mlir.register_lowering(kernel_p, functools.partial(_lower), platform=_platform)
 

@@ -1,4 +1,4 @@
-"""Compares a GPU kernel with its reference on this machine's devices, before kernels="auto" relies on it.
+"""Compares a GPU kernel with its reference on this machine's devices, before anything relies on it.
 
 The tests cannot cover every device and driver. The check runs once per process for each op and dtype that
 is used, and looks only at numbers, never at times.
@@ -20,7 +20,8 @@ from flaxlap._src.algebra.support import Shape
 if TYPE_CHECKING:
     from flaxlap._src.kernels.runtime.op import Op
 
-PLATFORMS = {"cuda"}
+PLATFORMS = {"cuda", "rocm"}
+UNTRIED = 'it has never run on this hardware, so it needs kernels="native"'
 
 _SAMPLES = 3
 _TOLERANCE = 1000  # in epsilons of the largest result
@@ -51,7 +52,7 @@ def _disagreement(op: "Op", dtype: np.dtype, device: Any) -> str | None:
             return jax.device_get(program(jax.device_put(cases, device)))
 
     try:
-        results = run(functools.partial(op, "native"), device)
+        results = run(functools.partial(op, "unchecked"), device)
     except (RuntimeError, FloatingPointError) as error:
         return f"it did not run ({error})"
     # The CPU compiles the reference sooner, if JAX may use it.
@@ -66,6 +67,8 @@ def _check(op: "Op", platform: str, dtype: np.dtype) -> str | None:
     devices = {device.device_kind: device for device in reversed(_devices(platform))}
     if not devices:
         return f"no {platform} device to check the kernel on"
+    if platform == "cuda" and any(float(getattr(x, "compute_capability", 8)) < 8 for x in devices.values()):
+        return UNTRIED
     for kind, device in devices.items():
         # A new thread is outside the caller's traces, meshes and other JAX contexts.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -73,8 +76,8 @@ def _check(op: "Op", platform: str, dtype: np.dtype) -> str | None:
         if problem:
             warnings.warn(
                 f"flaxlap's {dtype} {op.name} kernel failed its check on {kind}: {problem}. The slower XLA "
-                "path runs in its place, so results are not affected. The kernels need compute capability "
-                "8.0 and a driver for CUDA 13; if this machine has both, please report this. "
+                "path runs in its place, so results are not affected. On NVIDIA the kernels need a driver "
+                "for CUDA 12 or later; if that is not the cause, please report this. "
                 'kernels="xla" silences this.',
                 errors.EfficiencyWarning,
                 stacklevel=2,

@@ -1,13 +1,14 @@
 """The jet of the log-determinant of G matrices, for a diagonal metric."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.algebra.support import Shape
+from flaxlap._src.kernels import traces
 from flaxlap._src.kernels.runtime.op import Op
 
 
@@ -17,7 +18,8 @@ def invert(matrix: jax.Array) -> jax.Array:
     return jnp.linalg.solve(matrix, identity + 0 * jax.lax.stop_gradient(matrix))
 
 
-def reference(
+def _compose(
+    traces_of: Callable[..., tuple[jax.Array, ...]],
     matrix: jax.Array,  # [G, N, N]
     jacobian: jax.Array,  # [K, G, N, N]
     laplacian: jax.Array | None = None,  # [G, N, N]
@@ -35,28 +37,37 @@ def reference(
             name: jax.lax.complex(x, imaginary[f"{name}_imag"]) for name, x in parts.items() if x is not None
         }
         weights = None if diagonal is None else diagonal.astype(whole["matrix"].dtype)
-        sign, logarithm, moved, total = reference(**whole, diagonal=weights)
+        sign, logarithm, moved, total = _compose(traces.reference, **whole, diagonal=weights)
         return sign.real, logarithm, moved.real, total.real, sign.imag, moved.imag, total.imag
     sign, logarithm = jnp.linalg.slogdet(matrix)
-    inverse = invert(matrix)
-    moved = jnp.einsum("gij,kgjl->kgil", inverse, jacobian, precision=HIGHEST)
-    squares = jnp.sum(moved * moved.mT, (-2, -1))
+    transposed = invert(matrix).mT
+    moved, squares = traces_of(transposed=transposed, jacobian=jacobian)
     total = -jnp.sum(squares if diagonal is None else squares * diagonal[:, None], 0)
     if laplacian is not None:
-        total += jnp.sum(inverse.mT * laplacian, (-2, -1))
-    return sign, logarithm, jnp.trace(moved, axis1=-2, axis2=-1), total
+        total += jnp.sum(transposed * laplacian, (-2, -1))
+    return sign, logarithm, moved, total
 
 
-def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
+def _with_traces_kernel(kernels: str, **operands: jax.Array) -> tuple[jax.Array, ...]:
+    return _compose(functools.partial(traces.traces, kernels), **operands)
+
+
+def _fits_gpu(largest: int, shapes: Mapping[str, Shape]) -> bool:
     known = {"matrix", "jacobian", "laplacian", "diagonal"}
-    return shapes.keys() <= known and shapes["matrix"][1] <= 64  # kMaxSize in cuda.cu
+    return shapes.keys() <= known and shapes["matrix"][1] <= largest
 
 
 slogdet = Op(
     "slogdet",
     ("matrix", "jacobian", "laplacian", "diagonal", "matrix_imag", "jacobian_imag", "laplacian_imag"),
-    reference,
-    accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
+    functools.partial(_compose, traces.reference),
+    # kMaxSize in cuda.cu, and what fits in AMD's 64 KiB of shared memory.
+    accepts={
+        "cpu": lambda shapes: True,
+        "cuda": functools.partial(_fits_gpu, 64),
+        "rocm": functools.partial(_fits_gpu, 60),
+    },
+    composition=_with_traces_kernel,
     checks=[
         dict(matrix=(2, n, n), jacobian=(5, 2, n, n), laplacian=(2, n, n), diagonal=(5,)) for n in (7, 20)
     ],

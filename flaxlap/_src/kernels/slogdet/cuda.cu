@@ -41,11 +41,11 @@ struct Shared {
         pivot_column(pivot_row + plan.size),
         traces(pivot_column + plan.size),
         scratch(traces + plan.slots * plan.tiles),
-        swaps(reinterpret_cast<int*>(scratch + kMaxThreads<T> / kWarp)) {}
+        swaps(reinterpret_cast<int*>(scratch + kMaxThreads<T> / kFewestLanes)) {}
 
   static int Bytes(const Plan& plan) {
     const int items = plan.matrix() + plan.slots * plan.slot_stride + 2 * plan.size + plan.slots * plan.tiles;
-    return (items + kMaxThreads<T> / kWarp) * sizeof(T) + plan.size * sizeof(int);
+    return (items + kMaxThreads<T> / kFewestLanes) * sizeof(T) + plan.size * sizeof(int);
   }
 };
 
@@ -54,13 +54,13 @@ template <class T>
 __device__ int FindPivot(const T* column, int first, int size) {
   T largest = -1;
   int row = first;
-  for (int i = first + threadIdx.x; i < size; i += kWarp) {
+  for (int i = first + threadIdx.x; i < size; i += Lanes()) {
     if (fabs(column[i]) > largest) largest = fabs(column[i]), row = i;
   }
 #pragma unroll
-  for (int bit = 1; bit < kWarp; bit *= 2) {
-    const T other = __shfl_xor_sync(kAllLanes, largest, bit);
-    const int other_row = __shfl_xor_sync(kAllLanes, row, bit);
+  for (int bit = 1; bit < Lanes(); bit *= 2) {
+    const T other = FromOtherLane(largest, bit);
+    const int other_row = FromOtherLane(row, bit);
     if (other > largest || (other == largest && other_row < row)) largest = other, row = other_row;
   }
   return row;
@@ -74,7 +74,7 @@ __device__ void Invert(const Plan& plan, const Shared<T>& shared, T* out_sign, T
   T* a = shared.inverse;
   T sign = 1, logarithm = 0;
   for (int p = 0; p < size; ++p) {
-    if (thread < kWarp) {
+    if (thread < Lanes()) {
       const int row = FindPivot(a + p * stride, p, size);
       const T pivot = a[p * stride + row];
       // After a zero pivot the rest is NaN, and the determinant stays zero.
@@ -82,9 +82,10 @@ __device__ void Invert(const Plan& plan, const Shared<T>& shared, T* out_sign, T
         sign *= (row == p ? 1 : -1) * (pivot < 0 ? -1 : pivot == 0 ? 0 : 1);
         logarithm += log(fabs(pivot));
       }
-      for (int i = thread; i < size; i += kWarp) shared.pivot_column[i] = a[p * stride + (i == row ? p : i)];
-      __syncwarp();
-      for (int j = thread; j < size; j += kWarp) {
+      for (int i = thread; i < size; i += Lanes())
+        shared.pivot_column[i] = a[p * stride + (i == row ? p : i)];
+      SyncWarp();
+      for (int j = thread; j < size; j += Lanes()) {
         shared.pivot_row[j] = (j == p ? T{1} : a[j * stride + row]) / pivot;
         a[j * stride + row] = a[j * stride + p];
       }
@@ -160,7 +161,7 @@ __device__ void MultiplyTiles(const Plan& plan, const T* inverse, const T* jacob
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads<T>, sizeof(T) == 4 ? 3 : 2)
+__global__ void FLAXLAP_LAUNCH_BOUNDS(kMaxThreads<T>, sizeof(T) == 4 ? 3 : 2)
     Kernel(const SlogdetCall<T> call, const Plan plan) {
   const Shared<T> shared(plan);
   const int thread = threadIdx.x, items = plan.size * plan.size;
@@ -221,7 +222,7 @@ __global__ void __launch_bounds__(kMaxThreads<T>, sizeof(T) == 4 ? 3 : 2)
 }
 
 template <class T>
-ffi::Error Run(const SlogdetCall<T>& call, cudaStream_t stream) {
+ffi::Error Run(const SlogdetCall<T>& call, const Device& device) {
   if (call.size > kMaxSize) return TooLarge("rows");
   Plan plan;
   plan.size = call.size;
@@ -229,15 +230,19 @@ ffi::Error Run(const SlogdetCall<T>& call, cudaStream_t stream) {
   plan.pairs = plan.tiles * (plan.tiles + 1) / 2;
   plan.stride = plan.tiles * kTile;
   // Small matrices spend longer on the inverse, which only more blocks can overlap.
-  plan.slots = std::min<int64_t>(call.slots, (plan.pairs < 32 ? 64 : kMaxThreads<T>) / plan.pairs);
-  // The eight threads that load together then meet different banks.
-  const int skew = plan.slots % 2 ? plan.slots : plan.slots < 6 ? 8 / plan.slots : 1;
-  plan.slot_stride = RoundUp(plan.matrix(), 8 * kPack<T>) + skew % 8 * kPack<T>;
+  const int most_threads = plan.pairs < 32 ? 64 : kMaxThreads<T> / device.lanes * device.lanes;
+  for (plan.slots = std::min<int64_t>(call.slots, most_threads / plan.pairs); plan.slots > 0; --plan.slots) {
+    // The eight threads that load together then meet different banks.
+    const int skew = plan.slots % 2 ? plan.slots : plan.slots < 6 ? 8 / plan.slots : 1;
+    plan.slot_stride = RoundUp(plan.matrix(), 8 * kPack<T>) + skew % 8 * kPack<T>;
+    if (Shared<T>::Bytes(plan) <= device.shared_bytes) break;
+  }
+  if (plan.slots == 0) return TooLarge("rows");
   plan.copy_count = kPack<T>;
   const auto address = reinterpret_cast<uintptr_t>(call.jacobian.data) / sizeof(T);
   while (plan.size % plan.copy_count || address % plan.copy_count) plan.copy_count /= 2;
-  const int threads = RoundUp(std::max(plan.slots * plan.pairs, plan.size), kWarp);
-  return Launch(Kernel<T>, {call.batch.count() * call.matrices, threads, Shared<T>::Bytes(plan)}, stream,
+  const int threads = RoundUp(std::max(plan.slots * plan.pairs, plan.size), device.lanes);
+  return Launch(Kernel<T>, {call.batch.count() * call.matrices, threads, Shared<T>::Bytes(plan)}, device,
                 call, plan);
 }
 

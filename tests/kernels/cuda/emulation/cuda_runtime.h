@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -37,8 +38,11 @@ inline thread_local dim3 threadIdx, blockIdx, blockDim;
 
 namespace emulation {
 
-inline constexpr unsigned kWarp = 32, kMaxThreads = 1024, kBlocksAtOnce = 2;
-inline constexpr size_t kDefaultSharedBytes = 48 * 1024, kMaxSharedBytes = 99 * 1024;  // as on sm_86
+inline constexpr unsigned kMostLanes = 64, kMaxThreads = 1024, kBlocksAtOnce = 2;
+inline constexpr size_t kDefaultSharedBytes = 48 * 1024;
+// The device, which main.cc sets.
+inline unsigned lanes;
+inline size_t most_shared_bytes;
 
 // TSan keeps one clock for a pthread barrier, so a thread that wakes late would seem to follow what others
 // did before their next wait. Alternating between two prevents that.
@@ -65,13 +69,14 @@ class Barrier {
 };
 
 struct Warp {
-  Barrier barrier{kWarp}, shuffle{kWarp};
-  std::atomic<double> lanes[2][kWarp] = {};  // shuffles alternate between the two, so one wait is enough
+  Barrier barrier{lanes}, shuffle{lanes};
+  std::atomic<double> values[2][kMostLanes] =
+      {};  // shuffles alternate between the two, so one wait is enough
 };
 
 // Runs blocks one after another.
 struct Multiprocessor {
-  Multiprocessor(unsigned threads, size_t bytes) : barrier(threads), warps(threads / kWarp), shared(bytes) {}
+  Multiprocessor(unsigned threads, size_t bytes) : barrier(threads), warps(threads / lanes), shared(bytes) {}
 
   Barrier barrier;
   std::deque<Warp> warps;
@@ -107,23 +112,33 @@ inline void Run(unsigned blocks, unsigned threads, size_t shared_bytes, const st
 
 }  // namespace emulation
 
+#define warpSize static_cast<int>(emulation::lanes)
+
 inline void __syncthreads() { emulation::here->barrier.Wait(); }
-inline void __syncwarp() { emulation::here->warps[threadIdx.x / emulation::kWarp].barrier.Wait(); }
+inline void __syncwarp() { emulation::here->warps[threadIdx.x / emulation::lanes].barrier.Wait(); }
 
 // For whole warps. A double holds a float or an int exactly.
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int bits) {
-  emulation::Warp& warp = emulation::here->warps[threadIdx.x / emulation::kWarp];
-  const unsigned lane = threadIdx.x % emulation::kWarp;
-  std::atomic<double>* lanes = warp.lanes[emulation::shuffles++ % 2];
-  lanes[lane].store(value, std::memory_order_relaxed);
+  emulation::Warp& warp = emulation::here->warps[threadIdx.x / emulation::lanes];
+  const unsigned lane = threadIdx.x % emulation::lanes;
+  std::atomic<double>* values = warp.values[emulation::shuffles++ % 2];
+  values[lane].store(value, std::memory_order_relaxed);
   warp.shuffle.WaitWithoutOrderingMemory();
-  return static_cast<T>(lanes[lane ^ bits].load(std::memory_order_relaxed));
+  return static_cast<T>(values[lane ^ bits].load(std::memory_order_relaxed));
 }
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorInvalidConfiguration };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-using cudaStream_t = struct Stream*;
+enum cudaDeviceAttr { cudaDevAttrWarpSize, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+using cudaStream_t = struct OpaqueStream*;
+
+inline cudaError_t cudaGetDevice(int* id) { return *id = 0, cudaSuccess; }
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  *value = attribute == cudaDevAttrWarpSize ? emulation::lanes : emulation::most_shared_bytes;
+  return cudaSuccess;
+}
 
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -137,7 +152,7 @@ inline const char* cudaGetErrorString(cudaError_t error) {
 
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, size_t bytes) {
-  if (bytes > emulation::kMaxSharedBytes) return cudaErrorInvalidValue;
+  if (bytes > emulation::most_shared_bytes) return cudaErrorInvalidValue;
   emulation::shared_limits[reinterpret_cast<void*>(kernel)] = bytes;
   return cudaSuccess;
 }
@@ -146,7 +161,7 @@ template <class Kernel, class... Args>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel* kernel, Args... args) {
   using namespace emulation;
   const unsigned blocks = config->gridDim.x, threads = config->blockDim.x;
-  if (!blocks || !threads || threads > kMaxThreads || threads % kWarp) return cudaErrorInvalidConfiguration;
+  if (!blocks || !threads || threads > kMaxThreads || threads % lanes) return cudaErrorInvalidConfiguration;
   const size_t limit =
       shared_limits.emplace(reinterpret_cast<void*>(kernel), kDefaultSharedBytes).first->second;
   if (config->dynamicSmemBytes > limit || !config->stream) return cudaErrorInvalidValue;

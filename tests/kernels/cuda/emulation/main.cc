@@ -1,8 +1,8 @@
 // Makes one call of a CUDA handler as XLA would, with the kernel running on the host.
 //
-// Usage: main OP NAMES. Standard input holds 64-bit integers: the numbers of operands and of results,
-// and for each buffer its item size, rank and dimensions, an operand's being followed by its bytes.
-// The results' bytes go to standard output.
+// Usage: main OP NAMES LANES SHARED_KIB. Standard input holds 64-bit integers: the numbers of operands and of
+// results, and for each buffer its item size (negative for integers), rank and dimensions, an operand's being
+// followed by its bytes. The results' bytes go to standard output.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -13,8 +13,11 @@
 
 #include "flaxlap/_src/kernels/attention/cuda.cu"
 #include "flaxlap/_src/kernels/elementwise/cuda.cu"
+#include "flaxlap/_src/kernels/elementwise_backward/cuda.cu"
 #include "flaxlap/_src/kernels/norm/cuda.cu"
+#include "flaxlap/_src/kernels/polynomial/cuda.cu"
 #include "flaxlap/_src/kernels/slogdet/cuda.cu"
+#include "flaxlap/_src/kernels/traces/cuda.cu"
 #include "tests/kernels/cuda/emulation/planted.h"
 
 namespace {
@@ -39,13 +42,14 @@ struct Array {
   explicit Array(bool is_operand) {
     const int64_t item = ReadInteger();
     dims.resize(ReadInteger());
-    int64_t size = item;
+    int64_t size = std::abs(item);
     for (int64_t& dim : dims) size *= dim = ReadInteger();
     bytes.assign(size, 0xff);
     if (is_operand) Read(bytes.data(), size);
-    buffer.dtype = item == 1   ? XLA_FFI_DataType_PRED
-                   : item == 4 ? XLA_FFI_DataType_F32
-                               : XLA_FFI_DataType_F64;
+    buffer.dtype = item == 1    ? XLA_FFI_DataType_PRED
+                   : item == -4 ? XLA_FFI_DataType_S32
+                   : item == 4  ? XLA_FFI_DataType_F32
+                                : XLA_FFI_DataType_F64;
     buffer.data = bytes.data(), buffer.rank = dims.size(), buffer.dims = dims.data();
   }
 
@@ -58,10 +62,17 @@ struct Array {
 
 int main(int argc, char** argv) {
   const std::map<std::string, XLA_FFI_Handler*> handlers = {
-      {"attention", flaxlap_attention},   {"elementwise", flaxlap_elementwise},
-      {"layer_norm", flaxlap_layer_norm}, {"rms_norm", flaxlap_rms_norm},
-      {"slogdet", flaxlap_slogdet},       {"planted", flaxlap_planted}};
-  if (argc != 3 || !handlers.count(argv[1])) Fail("usage: main OP NAMES");
+      {"attention", flaxlap_attention},
+      {"elementwise", flaxlap_elementwise},
+      {"layer_norm", flaxlap_layer_norm},
+      {"rms_norm", flaxlap_rms_norm},
+      {"slogdet", flaxlap_slogdet},
+      {"planted", flaxlap_planted},
+      {"elementwise_backward", flaxlap_elementwise_backward},
+      {"polynomial", flaxlap_polynomial},
+      {"traces", flaxlap_traces}};
+  if (argc != 5 || !handlers.count(argv[1])) Fail("usage: main OP NAMES LANES SHARED_KIB");
+  emulation::lanes = std::atoi(argv[3]), emulation::most_shared_bytes = 1024 * std::atoi(argv[4]);
 
   const int64_t operands = ReadInteger(), results = ReadInteger();
   std::deque<Array> arrays;

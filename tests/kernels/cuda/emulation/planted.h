@@ -16,9 +16,9 @@ __global__ void Kernel(const T* in, T* out, const Fault fault) {
   // Reverses each warp's part, and then swaps the parts.
   const T item = shared[thread ^ 31];
   if (fault == kShuffleAsBarrier) {
-    SumOverLanes(item, kWarp - 1);
+    SumOverLanes(item, Lanes() - 1);
   } else {
-    __syncwarp();
+    SyncWarp();
   }
   shared[thread] = item;
   if (fault != kNoBarrier) __syncthreads();
@@ -28,11 +28,11 @@ __global__ void Kernel(const T* in, T* out, const Fault fault) {
 
 // The number of rows is the fault plus one.
 template <class T>
-ffi::Error Run(const ElementwiseCall<T>& call, cudaStream_t stream) {
+ffi::Error Run(const ElementwiseCall<T>& call, const Device& device) {
   const auto fault = static_cast<Fault>(call.rows - 1);
   const Grid grid = {fault == kBlocksOverlap ? 2 : 1, 64,
                      fault == kBadLaunch ? 1 << 20 : 64 * int{sizeof(T)}};
-  return Launch(Kernel<T>, grid, stream, call.jacobian.data, call.out_jacobian.data, fault);
+  return Launch(Kernel<T>, grid, device, call.jacobian.data, call.out_jacobian.data, fault);
 }
 
 }  // namespace flaxlap::cuda::planted

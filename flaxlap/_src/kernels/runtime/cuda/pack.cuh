@@ -2,11 +2,10 @@
 #ifndef FLAXLAP_KERNELS_CUDA_PACK_CUH_
 #define FLAXLAP_KERNELS_CUDA_PACK_CUH_
 
-#include <cuda_runtime.h>
-
 #include <cstdint>
 
 #include "flaxlap/_src/kernels/runtime/batched.h"
+#include "flaxlap/_src/kernels/runtime/cuda/vendor.cuh"
 
 namespace flaxlap::cuda {
 

@@ -1,0 +1,87 @@
+"""Precision presets reach float32 products on CUDA, and nothing else."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import flaxlap
+import flaxlap.kfac
+from benchmarks import presets
+from benchmarks.workloads import Pinn
+from tests import oracle
+
+X6, X3 = "BF16_BF16_F32_X6", "TF32_TF32_F32_X3"
+WALKERS = np.asarray(oracle.normal(0, 2, 4, 3), np.float32)
+
+
+def lowered(fn, *args, platform, preset=None):
+    with jax.default_matmul_precision(preset):
+        return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def kernels_in(text):
+    return sorted(re.findall(r"custom_call @flaxlap_(\w+)", text))
+
+
+@pytest.mark.needs_kernels
+@pytest.mark.parametrize("preset", [X6, X3, "BF16_BF16_F32_X9"])
+def test_training_on_a_cpu_is_unchanged(preset):
+    model = Pinn(3, 16, 2, nnx.Rngs(0))
+    step = jax.grad(
+        lambda model: jnp.sum(jax.vmap(flaxlap.forward_laplacian(model))(WALKERS[0]).laplacian ** 2)
+    )
+    with jax.default_matmul_precision(preset):
+        found = jax.jit(step)(model)
+    oracle.assert_close(jax.tree.leaves(found), jax.tree.leaves(jax.jit(step)(model)), 1e-6)
+    assert kernels_in(lowered(step, model, platform="cpu", preset=preset)) == ["fused"] * 2
+
+
+def looped(x, precision=None):
+    kernel = jnp.asarray(oracle.normal(1, 8, 8), x.dtype)
+    layer = lambda h, _: (jnp.tanh(jnp.dot(h, kernel, precision=precision)), None)
+    return jnp.convolve(jax.lax.scan(layer, x, length=2)[0], kernel[0]).sum()
+
+
+@pytest.mark.parametrize("preset", [X6, X3])
+def test_float64_is_not_rounded(preset):
+    x = oracle.normal(2, 8)
+    expected, own = flaxlap.forward_laplacian(looped)(x), jax.lax.DotAlgorithmPreset[preset]
+    with jax.default_matmul_precision(preset):
+        oracle.assert_close(flaxlap.forward_laplacian(looped)(x), expected, 1e-14)
+    oracle.assert_close(flaxlap.forward_laplacian(looped)(x, own), expected, 1e-14)
+    assert "algorithm" not in lowered(flaxlap.forward_laplacian(looped), x, platform="cuda", preset=preset)
+
+
+def test_nested_eager_and_explained():
+    x, inner = np.float32(oracle.normal(2, 8)) / 4, flaxlap.forward_laplacian(looped)
+    twice = flaxlap.forward_laplacian(lambda x: (inner(x).laplacian, "note"), has_aux=True)
+    expected, rows = twice(x)[0], flaxlap.explain(looped, x).rows
+    with jax.default_matmul_precision(X3):
+        found, note = twice(x)
+        assert [row.plan for row in flaxlap.explain(looped, x).rows] == [row.plan for row in rows]
+    oracle.assert_close(found, expected, 1e-5)
+    assert note == "note"
+
+
+def test_a_residual_keeps_its_kronecker_blocks():
+    model, residual = (
+        Pinn(3, 8, 2, nnx.Rngs(0)),
+        lambda model, x: flaxlap.forward_laplacian(model)(x).laplacian,
+    )
+    with jax.default_matmul_precision(X3):
+        found = flaxlap.kfac.blocks(model, WALKERS[0], fn=residual)
+    assert found == flaxlap.kfac.blocks(model, WALKERS[0], fn=residual)
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "most"), [(X6, 0, 5e-7), (X3, 0, 2e-6), ("tensorfloat32", 1e-4, 2e-3)]
+)
+def test_emulated_arithmetic(name, least, most):
+    a, b = np.float32(oracle.normal(3, 2, 32, 32))
+    exact = np.float64(a) @ b
+    error = abs(presets.emulated(name, jnp.matmul, a, b) - exact).max() / abs(exact).max()
+    assert least < error < most
