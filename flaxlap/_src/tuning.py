@@ -13,6 +13,7 @@ MAX_UNROLLED_BATCHED = 8  # the same with batch axes, which a matrix product wou
 PADDING_ALLOWED = 4  # the factor by which a product may pad the slots, and still beat elementwise work
 MAX_GROUP_MATRIX = 1 << 13  # elements; the grouped kernel needs its matrix in the first-level cache
 MIN_FEATURES = 8  # shorter rows would leave most vector lanes of a kernel idle
+LONG_ROW = 32  # features from which a sum of products of rows beats a batch of matrix products
 COST_OF_A_PASS = 64  # multiply-adds for each element that is written to memory and read back
 MAX_TAPS = 32  # of a window that is taken as shifted copies, each of which costs compile time
 MAX_UNROLLED_ROWS = 128  # products of rows that `derivatives` writes out one by one, in place of gathers
@@ -37,11 +38,10 @@ PRODUCTS_AFTER_RESTART = 2
 CHUNK_STEP = 2 << 20
 CHUNK_STEP_PER_WEIGHT = 4
 MAX_CHUNK_STEP = 6 << 20
-# The same for a mean, by the bytes of all steps, since the backward pass reads them. Each chunk also adds to
-# every weight's gradient. Of three chunk sizes each, on 2 cores, the training steps of three PINNs were
-# fastest at the smallest, which made 3 to 7 MiB. One with weights of 256 KiB was level from 12 to 50 MiB.
-TRAINING_CHUNK = 6 << 20
-TRAINING_CHUNK_PER_WEIGHT = 64
+# The same for a mean, by all the bytes that the backward pass reads. Each chunk also adds to every weight's
+# gradient. On 2 cores, five small PINNs were level from 3 to 24 MiB, and up to 12% slower at 1.5 MiB.
+TRAINING_CHUNK = 7 << 19
+TRAINING_CHUNK_PER_WEIGHT = 9  # of all weights together
 MAX_TRAINING_CHUNK = 64 << 20
 
 # Margins for chunks, which are chosen and not measured.

@@ -8,6 +8,7 @@ from flaxlap._src.kernels.attention import attention
 from flaxlap._src.kernels.dense import dense, product
 from flaxlap._src.kernels.elementwise import elementwise
 from flaxlap._src.kernels.elementwise_backward import elementwise_backward
+from flaxlap._src.kernels.factors import cholesky, inverse, orthonormal
 from flaxlap._src.kernels.grouped import grouped
 from flaxlap._src.kernels.inner import inner
 from flaxlap._src.kernels.norm import layer_norm, rms_norm
@@ -34,6 +35,7 @@ AXES = {
     | dict(query_laplacian="nhd", key_laplacian="mhd", value_laplacian="mhe")
     | dict(bias_jacobian="khnm", bias_laplacian="hnm", mask="hnm", diagonal="k"),
     slogdet: dict(matrix="gnn", jacobian="kgnn", laplacian="gnn", diagonal="k"),
+    **{op: dict(matrix="gnn") for op in (inverse, orthonormal, cholesky)},
     traces: dict(transposed="gnn", jacobian="kgnn"),
     elementwise_backward: dict(
         jacobian="kro", of_jacobian="kro", of_laplacian="ro", laplacian="ro", **_ACTIVATION
@@ -52,6 +54,9 @@ _REQUIRED = {
     attention: 10,
     slogdet: 2,
     traces: 2,
+    inverse: 1,
+    orthonormal: 1,
+    cholesky: 1,
     elementwise_backward: 4,
     polynomial: 4,
 }
@@ -107,6 +112,7 @@ CASES = {
     "slogdet_small": (slogdet, dict(k=7, g=5, n=7), "laplacian diagonal"),
     "slogdet_medium": (slogdet, dict(k=4, g=2, n=21), "laplacian"),
     "slogdet_large": (slogdet, dict(k=2, g=1, n=64), "laplacian"),
+    **{f"{op}_{n}": (op, dict(g=2, n=n), "") for op in (inverse, orthonormal, cholesky) for n in (1, 37)},
 }
 
 
@@ -137,6 +143,8 @@ def operands(case, dtype, batch=(), shared=()):
         name, _, collapsed = word.partition(":")
         shape = tuple(1 if axis in ("1", collapsed) else sizes[axis] for axis in AXES[op][name])
         x = _draw(rng, name, shape if name in shared else batch + shape)
+        if op is cholesky:
+            x = x @ x.mT
         if name == "stops":
             x = np.sort(rng.integers(0, sizes["t"], x.shape, np.int32))
             x[..., -1] = sizes["t"]

@@ -99,3 +99,17 @@ def test_gradient_matches_reference(case, batch):
         assert lowered.as_text().count("custom_call @flaxlap_") == 2 * BACKWARD[case]
     actual, expected = (jax.tree.leaves(x.compile()(floats)) for x in (lowered, gradient(op.reference)))
     cases.assert_agree(actual, expected, np.float64)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])
+def test_rows_are_orthonormal_at_any_rank_and_scale(scale):
+    op, arrays = cases.operands("orthonormal_37", np.float32)
+    arrays["matrix"][:, 3:] = arrays["matrix"][:, :1]
+    (rows,) = op("native", matrix=arrays["matrix"] * np.float32(scale))
+    np.testing.assert_allclose(rows @ rows.mT, np.broadcast_to(np.eye(37), rows.shape), atol=1e-5)
+
+
+def test_indefinite_matrix_has_no_cholesky_factor():
+    op, arrays = cases.operands("cholesky_37", np.float32)
+    arrays["matrix"][1, 20, 20] = -1
+    assert np.isnan(op("native", **arrays)[1]).any((1, 2)).tolist() == [False, True]

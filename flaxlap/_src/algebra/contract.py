@@ -59,7 +59,12 @@ def contract(
         a, b = (x.reshape(length, *x.shape[len(summed) :]) for x in (a, b))
         pieces = (lax.index_in_dim(a, i) * lax.index_in_dim(b, i) for i in range(length))
         result = lax.squeeze(functools.reduce(jnp.add, pieces), [0])
-    elif summed and _is_along_rows(left, right, batch) and jnp.finfo(dtype).bits >= 32:
+    elif (
+        summed
+        and a.shape[-1] >= tuning.LONG_ROW
+        and _is_along_rows(left, right, batch)
+        and jnp.finfo(dtype).bits >= 32
+    ):
         labels = left if len(left) >= len(right) else right
         both = _arranged(a.astype(dtype), left, labels) * _arranged(b.astype(dtype), right, labels)
         result = _arranged(both.sum([*map(labels.index, summed)]), [x for x in labels if x in out], out)

@@ -17,7 +17,7 @@ def default(program: SampleProgram, for_gradient: bool) -> int:
     device = jax.config.jax_default_device or jax.local_devices()[0]
     device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
     if device.platform == "cpu" and for_gradient:
-        made = min(tuning.TRAINING_CHUNK_PER_WEIGHT * sizes.largest_shared, tuning.MAX_TRAINING_CHUNK)
+        made = min(tuning.TRAINING_CHUNK_PER_WEIGHT * sizes.all_shared, tuning.MAX_TRAINING_CHUNK)
         return max(1, max(made, tuning.TRAINING_CHUNK) // program.bytes_for_gradient)
     if device.platform == "cpu":
         step = min(tuning.CHUNK_STEP_PER_WEIGHT * sizes.largest_shared, tuning.MAX_CHUNK_STEP)

@@ -56,9 +56,10 @@ def _footprints(equations: Sequence[versions.Equation], outputs: Sequence[Any]) 
 
 
 class Estimates(NamedTuple):
-    """In bytes. All but the first are for one sample."""
+    """In bytes. All but the first two are for one sample."""
 
     largest_shared: int
+    all_shared: int
     largest_step: int
     peak: int
     total: int
@@ -116,7 +117,7 @@ class SampleProgram:
                 "`chunk_size`, and no `memory_limit`."
             )
         made, alive = zip(*steps)
-        return Estimates(max(shared), max(made), max(alive), sum(made))
+        return Estimates(max(shared), sum(shared), max(made), max(alive), sum(made))
 
     @functools.cached_property
     def bytes_for_gradient(self) -> int:

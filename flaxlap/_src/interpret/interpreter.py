@@ -90,7 +90,7 @@ def evaluate(graph: Graph, args: Sequence[Operand], context: Context) -> list[Op
         if isinstance(node.op, Restart):
             with node.source.context():
                 x = neighbours.resolved(env[node.operands[0]], own)
-                env[node.results[0]], restarts[node.results[1]] = restart.begin(x, own.metric)
+                env[node.results[0]], restarts[node.results[1]] = restart.begin(x, own.metric, own.kernels)
         elif isinstance(node.op, Finish):
             with node.source.context():
                 basis = restarts[node.operands[1]]

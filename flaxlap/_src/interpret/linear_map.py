@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from flaxlap._src import tuning
@@ -90,6 +91,34 @@ def _repeated(gather: Call, rows: Shape, jacobian: Jacobian, laplacian: MaybeArr
     jacobian, laplacian = picking.gather_derivatives(gather, jacobian, laplacian)
     shape = (*rows, jacobian.shape[-1])
     return jacobian.reshape(shape), linear(lambda lap: lap.reshape(shape), laplacian)
+
+
+def _side_by_side(blocks: Sequence[tuple[Shape, Sequence[Term]]], index: Index, kernels: str) -> jax.Array:
+    """[K, R, all features]: the sum of each block's terms, on `index`."""
+    shape, most = blocks[0][0], max(len(terms) for _, terms in blocks)
+    count, terms = math.prod(shape[:-1]), [term for _, own in blocks for term in own]
+    is_gather = any(
+        term.width > tuning.MAX_SELECTS
+        and not support.is_uniform(support.squeezed(support.locate(index, term.index)))
+        for term in terms
+    )
+    is_alike = all(own == shape for own, _ in blocks) and shape[-1] >= tuning.MIN_FEATURES
+    if not (is_gather and is_alike and len(index) * count * len(blocks) * most <= tuning.MAX_HOST_TABLE):
+        return jnp.concatenate(
+            [operands.slots_by_rows(merge(own, index).data, size) for size, own in blocks], -1
+        )
+    table, start = np.full((len(index), count, len(blocks), most), support.DEAD), 0
+    for i, (_, own) in enumerate(blocks):
+        for j, term in enumerate(own):
+            slots = np.broadcast_to(support.locate(index, term.index), (len(index), *shape[:-1], 1)).reshape(
+                -1, count
+            )
+            table[..., i, j] = np.where(
+                slots == support.DEAD, slots, start + slots * count + np.arange(count)
+            )
+            start += term.width * count
+    rows = jnp.concatenate([term.data.reshape(1, -1, shape[-1]) for term in terms], 1)
+    return picking.summed_rows(rows, 1, table, kernels).reshape(len(index), count, -1)
 
 
 def _as_rows(x: Operand, einsum: Einsum, side: int, labels: MatrixLabels) -> Operand:
@@ -181,16 +210,18 @@ class LinearMap:
             return Declined("the weights are sparse or of low rank")
 
         main, *sides = sorted(heavy, key=lambda block: -len(block.kernel))
-        inputs = {b: operands.slots_by_rows(merge(heavy[b], index).data, b.jet.shape) for b in heavy}
+        padded = lambda own: _side_by_side(
+            [(b.jet.shape, heavy[b]) for b in own], index, self.context.kernels
+        )
         light = [
             b.derivatives([t for t in terms[b] if t not in heavy.get(b, ())], b is not main) for b in blocks
         ]
         jacobian, laplacian = dense_under.get(self.precision, dense)(
             self.context.kernels,
-            jacobian=inputs[main],
+            jacobian=padded([main]),
             kernel=main.kernel,
             laplacian=operands.as_rows(main.jet.laplacian, main.jet.shape),
-            side_jacobian=jnp.concatenate([inputs[block] for block in sides], -1) if sides else None,
+            side_jacobian=padded(sides) if sides else None,
             side_kernel=jnp.concatenate([block.kernel for block in sides]) if sides else None,
             jacobian_offset=self._offset([term for part in light for term in part[0].terms], index),
             laplacian_offset=operands.as_rows(add(*(part[1] for part in light)), shape),

@@ -18,6 +18,7 @@ from flaxlap._src.algebra.jet import JetArray, Operand, is_jet
 from flaxlap._src.algebra.metric import HIGHEST, Dense, Diagonal, Metric
 from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.term import Term, masked
+from flaxlap._src.kernels import factors
 
 # An elimination that would magnify rounding errors more than this is left out.
 _MAX_GROWTH = 16
@@ -54,19 +55,18 @@ def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=HIGHEST)
 
 
-def _rotation(jacobian: jax.Array) -> jax.Array:
+def _rotation(jacobian: jax.Array, kernels: str) -> jax.Array:
     """Orthogonal columns, the first of which hold the largest directions: one step of subspace iteration."""
     size = jacobian.shape[1]
     start = jnp.asarray(np.random.default_rng(0).normal(size=(size, size)), jacobian.dtype)
-    rotation = jnp.linalg.qr(_dot(_dot(jacobian.T, jacobian), start))[0]
+    rotation = factors.orthonormal(kernels, matrix=_dot(start.T, _dot(jacobian.T, jacobian))[None])[0][0].T
     return jnp.where(jnp.isfinite(rotation).all(), rotation, jnp.eye(size, dtype=rotation.dtype))
 
 
-def _elimination(gram: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _elimination(gram: jax.Array, kernels: str) -> tuple[jax.Array, jax.Array]:
     """U and its inverse, for gram = U^T diagonal U. Identities if that is ill conditioned."""
     eye, lengths = jnp.eye(len(gram), dtype=gram.dtype), jnp.sqrt(jnp.diagonal(gram))
-    factor = lax.linalg.cholesky(gram / jnp.outer(lengths, lengths), symmetrize_input=False).T
-    inverse = lax.linalg.triangular_solve(factor, eye + 0 * factor)
+    (factor,), (inverse,) = factors.cholesky(kernels, matrix=(gram / jnp.outer(lengths, lengths))[None])
     stable, pivots = jnp.all(abs(inverse) < _MAX_GROWTH), jnp.diagonal(factor) * lengths
     upper = factor * lengths[None] / pivots[:, None]
     return jnp.where(stable, upper, eye), jnp.where(stable, inverse * pivots[None] / lengths[:, None], eye)
@@ -80,7 +80,7 @@ def _without_rounding(gram: jax.Array) -> jax.Array:
     return gram - masked(couplings, small.all())
 
 
-def begin(x: Operand, metric: Metric) -> tuple[Operand, Basis]:
+def begin(x: Operand, metric: Metric, kernels: str) -> tuple[Operand, Basis]:
     """The seed and the basis of a restart at `x`; `x` itself if its Jacobian is narrow already."""
     if (
         not is_jet(x)
@@ -94,9 +94,9 @@ def begin(x: Operand, metric: Metric) -> tuple[Operand, Basis]:
     finite = jnp.isfinite(data).any(0, keepdims=True)
     slopes, data = jnp.where(finite, 1, lax.stop_gradient(data[:1])), masked(data, finite)
     with jax.debug_nans(False), jax.debug_infs(False):
-        rotation = _rotation(lax.stop_gradient(data))
+        rotation = _rotation(lax.stop_gradient(data), kernels)
         rotated = _dot(data, rotation)
-        upper, inverse = _elimination(lax.stop_gradient(_dot(rotated.T, rotated)))
+        upper, inverse = _elimination(lax.stop_gradient(_dot(rotated.T, rotated)), kernels)
     gram = _dot(rotated.T, metric.lower(term.with_data(rotated), term.index))
     gram = _without_rounding(_dot(inverse.T, _dot(gram, inverse)))
     rows = (_dot(upper, rotation.T) * slopes).reshape(x.size, *x.shape)

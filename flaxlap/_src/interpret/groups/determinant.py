@@ -19,7 +19,7 @@ from flaxlap._src.algebra.term import Term, masked
 from flaxlap._src.interpret import operands
 from flaxlap._src.interpret.context import Call, Context, rule_for
 from flaxlap._src.interpret.slopes import Slopes
-from flaxlap._src.kernels.slogdet import invert
+from flaxlap._src.kernels import factors
 from flaxlap._src.kernels.slogdet import slogdet as slogdet_op
 
 
@@ -93,9 +93,9 @@ def _entries(x: JetArray, context: Context) -> tuple[bool, Entries] | None:
     return axis == last[1], (rows, inputs, data)
 
 
-def _log_determinant(x: JetArray, context: Context) -> tuple[Jacobian, MaybeArray]:
+def _log_determinant(x: JetArray, inverse: jax.Array, context: Context) -> tuple[Jacobian, MaybeArray]:
     """J = tr(A^-1 J_A) and L = tr(A^-1 L_A) - <tr(A^-1 J_A A^-1 J_A)>."""
-    inverse, rows, columns = invert(x.value), x.ndim - 2, x.ndim - 1
+    rows, columns = x.ndim - 2, x.ndim - 1
     laplacian = linear(lambda lap: jnp.sum(inverse.mT * lap, (rows, columns)), x.laplacian)
     metric, base = context.metric, base_of(context.metric)
     if isinstance(base, Diagonal) and (found := _entries(x, context)):
@@ -153,7 +153,10 @@ def determinant(call: Call) -> list[Operand]:
     if found := _by_kernel(x, call.context):
         sign, logarithm, jacobian, laplacian = found
     else:
-        (sign, logarithm), (jacobian, laplacian) = call.primals(), _log_determinant(x, call.context)
+        batch, matrices = x.shape[:-2], x.value.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+        inverse, sign, logarithm = factors.inverse(call.context.kernels, matrix=matrices)
+        sign, logarithm = sign.reshape(batch), logarithm.reshape(batch)
+        jacobian, laplacian = _log_determinant(x, inverse.reshape(x.shape), call.context)
     if not jnp.iscomplexobj(sign):
         return [sign, JetArray.of(logarithm, jacobian, laplacian)]
 

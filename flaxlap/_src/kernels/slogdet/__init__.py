@@ -9,13 +9,8 @@ import numpy as np
 
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels import traces
+from flaxlap._src.kernels.factors import invert
 from flaxlap._src.kernels.runtime.op import Op
-
-
-def invert(matrix: jax.Array) -> jax.Array:
-    """`jnp.linalg.inv` cannot be batched over an explicit mesh axis, because its identity is not."""
-    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
-    return jnp.linalg.solve(matrix, identity + 0 * jax.lax.stop_gradient(matrix))
 
 
 def _compose(
