@@ -138,3 +138,19 @@ def test_slogdet_is_cheaper_for_sparse_rows():
     r = normal(1, 24, 3)
     sparse_rows = operations(lambda r: jnp.linalg.slogdet(rows(r))[1], r)
     assert 6 * sparse_rows < operations(lambda r: jnp.linalg.slogdet(rows(r) * r.sum())[1], r)
+
+
+@pytest.mark.parametrize("length", [11, 30])
+def test_sum_of_products_of_long_rows(length):
+    up, x = normal(0, 2, 3, 32), normal(1, 2, length, 3) / 3
+    assert_matches_oracle(
+        lambda x: jnp.einsum("njd,njd->nd", jnp.sin(x @ up[0]), jnp.cos(x.sum(1, keepdims=True) * x @ up[1])),
+        x,
+    )
+
+
+def test_complex_determinant_with_bloch_phases():
+    waves = normal(0, 2, 6)
+    assert_matches_oracle(
+        lambda x: jnp.linalg.slogdet(jnp.exp(1j * x @ waves) * jnp.sin(x @ waves + x.sum())), normal(1, 6, 2)
+    )

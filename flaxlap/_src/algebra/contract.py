@@ -22,11 +22,6 @@ def _arranged(x: jax.Array, labels: Labels, out: Labels) -> jax.Array:
     return lax.expand_dims(x, [axis for axis, label in enumerate(out) if label not in labels])
 
 
-def _is_along_rows(left: Labels, right: Labels, batch: Labels) -> bool:
-    """Whether a matrix product would transpose both operands, only to multiply by vectors."""
-    return left[-1] == right[-1] in batch and ({*left} <= {*right} or {*right} <= {*left})
-
-
 def contract(
     a: jax.Array,
     a_labels: Labels,
@@ -59,15 +54,6 @@ def contract(
         a, b = (x.reshape(length, *x.shape[len(summed) :]) for x in (a, b))
         pieces = (lax.index_in_dim(a, i) * lax.index_in_dim(b, i) for i in range(length))
         result = lax.squeeze(functools.reduce(jnp.add, pieces), [0])
-    elif (
-        summed
-        and a.shape[-1] >= tuning.LONG_ROW
-        and _is_along_rows(left, right, batch)
-        and jnp.finfo(dtype).bits >= 32
-    ):
-        labels = left if len(left) >= len(right) else right
-        both = _arranged(a.astype(dtype), left, labels) * _arranged(b.astype(dtype), right, labels)
-        result = _arranged(both.sum([*map(labels.index, summed)]), [x for x in labels if x in out], out)
     elif summed:
         numbers = tuple(
             tuple([*map(side.index, group)] for side in (left, right)) for group in (summed, batch)

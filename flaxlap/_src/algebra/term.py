@@ -110,7 +110,8 @@ def take_slots(data: jax.Array, slots: Index) -> jax.Array:
     slots = support.squeezed(slots)
     if support.is_uniform(slots):
         return _take_same_slots(data, slots.ravel())
-    if len(data) <= tuning.MAX_SELECTS:
+    # Selects that change along the last axis are not vectorised.
+    if len(data) <= tuning.MAX_SELECTS // (1 if slots.shape[-1] == 1 else 2):
         out = jnp.zeros((), data.dtype)
         for slot in range(len(data)):
             out = choose(slots == slot, lax.slice_in_dim(data, slot, slot + 1), out)

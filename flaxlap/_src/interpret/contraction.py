@@ -18,6 +18,7 @@ from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.reshape import reshape
 from flaxlap._src.algebra.term import Slotted, Term, take_slots
 from flaxlap._src.kernels.grouped import grouped
+from flaxlap._src.kernels.inner import inner
 
 
 def _place(array: Slotted, labels: Labels, out: Labels) -> Slotted:
@@ -50,9 +51,43 @@ class Contraction:
             sides.reverse()
         if (result := self._grouped(*sides[0], *sides[1], out)) is not None:
             return result
+        if (result := self._along_rows(*sides[0], *sides[1], out)) is not None:
+            return result
         return contract(
             a, a_labels, b, b_labels, out, self.einsum.dtype, self.einsum.precision, self.einsum.sizes
         )
+
+    def _along_rows(
+        self, a: jax.Array, left: Labels, b: jax.Array, right: Labels, out: Labels
+    ) -> jax.Array | None:
+        """The product by the inner kernel, if it sums products of long rows. XLA would transpose both."""
+        sizes = [
+            {x: n for x, n in zip(labels, array.shape) if n > 1} for array, labels in ((a, left), (b, right))
+        ]
+        if len(sizes[0]) < len(sizes[1]):
+            return self._along_rows(b, right, a, left, out)
+        size, shared = sizes[0], [*sizes[1]]
+        own, summed = [x for x in size if x not in shared], [x for x in shared if x not in out]
+        if (
+            not summed
+            or [*size] != own + shared
+            or size[shared[-1]] < tuning.LONG_ROW
+            or shared[-1] in summed
+        ):
+            return None
+        count = math.prod(n for x, n in (self.einsum.sizes | size).items() if x not in out)
+        if count != math.prod(map(size.__getitem__, summed)) or not a.dtype == b.dtype == self.einsum.dtype:
+            return None
+        longest = max(summed, key=size.__getitem__)
+        if size[longest] <= tuning.MAX_UNROLLED_BATCHED or jnp.finfo(a.dtype).bits < 32:
+            return None
+        shape = math.prod(size[x] for x in shared[: shared.index(longest)]), size[longest], 1, -1
+        rows = lambda x, y: inner(self.kernels, left=x, right=y)[0]
+        b = b.reshape(shape)
+        result = jax.vmap(jax.vmap(rows), (0, None))(a.reshape(-1, *b.shape), b)
+        kept = [x for x in size if x != longest]
+        result = result.reshape([size[x] for x in kept]).sum([i for i, x in enumerate(kept) if x in summed])
+        return _place(result[None], [x for x in kept if x in out], out)[0]
 
     def _grouped(
         self, a: jax.Array, left: Labels, b: jax.Array, right: Labels, out: Labels

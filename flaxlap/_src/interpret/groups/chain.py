@@ -1,12 +1,15 @@
 """A chain of elementwise nodes: its derivatives are taken on values, and the Jacobian is passed over once."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from flaxlap._src import tuning
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, add, filled, linear, times
 from flaxlap._src.interpret import picking
 from flaxlap._src.interpret.context import Call, Scope, rule_for
@@ -113,9 +116,23 @@ def slopes_of(node: Node, scope: Scope) -> Slopes:
     return slopes[body.outputs[0]]
 
 
+def _stored(z: jax.Array, kernels: str) -> jax.Array:
+    """A copy by a kernel. XLA's CPU compiler would take a phase's sine and cosine again for every slot."""
+    if not jnp.iscomplexobj(z):
+        return z
+    parts = picking.summed_rows(
+        jnp.stack([z.real, z.imag]).reshape(1, 1, -1), 1, np.zeros((1, 1), int), kernels
+    )
+    return lax.complex(*parts.reshape(2, *z.shape))
+
+
 @rule_for("<chain>")
 def chain(call: Call) -> JetArray:
-    return slopes_of(call.node, call.scope).of(call.jets[0], call.context)
+    slopes, (x,) = slopes_of(call.node, call.scope), call.jets
+    if slopes.second is not None and jnp.iscomplexobj(slopes.value) and x.size >= tuning.LONG_ROW:
+        stored = functools.partial(_stored, kernels=call.context.kernels)
+        slopes = dataclasses.replace(slopes, value=stored(slopes.value), first=linear(stored, slopes.first))
+    return slopes.of(x, call.context)
 
 
 @rule_for("<picked>")
