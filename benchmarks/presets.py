@@ -22,7 +22,7 @@ from jax.interpreters import mlir
 import flaxlap
 from benchmarks import measure
 from benchmarks.workloads import WORKLOADS
-from flaxlap._src.transform import presets
+from flaxlap._src.passes import presets
 
 _NAMES = flags.DEFINE_list("molecules", ["ferminet_14", "psiformer_14"], "The workloads.")
 _SAMPLES = flags.DEFINE_integer("samples", 16, "The walkers.")

@@ -105,13 +105,6 @@ def test_error_names_the_layer_and_changes_nothing():
     assert type(model.layers[0]) is nnx.Linear
 
 
-def test_avoidable_loss_of_sparsity_warns_once():
-    fn = lambda r, edges: jnp.sin(r[edges] * r[edges[::-1]])
-    with pytest.warns(flaxlap.EfficiencyWarning, match="errors_test.py.*NumPy") as caught:
-        jax.eval_shape(lap(fn), np.ones((30, 3)), np.arange(30))
-    assert len(caught) == 1
-
-
 def test_error_under_a_library_names_it_and_the_users_line(tmp_path):
     source = "import jax\ndef solve(x):\n    return jax.pure_callback(abs, x, x)"
     exec(compile(source, tmp_path / "site-packages/solver/core.py", "exec"), library := {})

@@ -85,3 +85,9 @@ def test_emulated_arithmetic(name, least, most):
     exact = np.float64(a) @ b
     error = abs(presets.emulated(name, jnp.matmul, a, b) - exact).max() / abs(exact).max()
     assert least < error < most
+
+
+def test_a_layers_own_preset_reaches_only_cuda():
+    layer = nnx.Linear(8, 8, precision=jax.lax.DotAlgorithmPreset[X3], rngs=nnx.Rngs(0))
+    jet, x = flaxlap.forward_laplacian(nnx.Sequential(jnp.sin, layer, jnp.tanh)), np.ones(8, np.float32)
+    assert ["algorithm" in lowered(jet, x, platform=name) for name in ("cpu", "cuda")] == [False, True]

@@ -119,7 +119,10 @@ def _row_by_row(call: Call, axes: Mapping[Value, int], runner: Runner) -> list[O
     if (args := _cleared(call, axes, count)) is None:
         return None
     call = dataclasses.replace(call, args=args)
-    like = min((x.edges for x in args if isinstance(x, EdgeJet)), key=lambda x: np.shape(x.clear_of))
+    like = min(
+        (x.edges for x in args if isinstance(x, EdgeJet)),
+        key=lambda x: 0 if x.clear_of is None else len(x.clear_of),
+    )
     found, results = {links: _on_links(call, links, axes, runner) for links in like.parts}, []
     for i, (name, y) in enumerate(zip(call.node.results, _plain(call, runner))):
         parts = {links: data for links, own in found.items() if (data := own[i][0]) is not None}

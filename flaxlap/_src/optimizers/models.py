@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src import errors, versions
-from flaxlap._src.transform import presets
+from flaxlap._src.passes import presets
 
 Path = tuple[Hashable, ...]
 SampleFunction = Callable[[Any, Any], Any]  # fn(model, sample)

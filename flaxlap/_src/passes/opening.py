@@ -52,7 +52,8 @@ def opened(node: Node, *args: jax.Array) -> list[jax.Array]:
     if node.name == "remat2":
         return body(*args)
     consts, carried = versions.scan_counts(node.params, len(args))
-    carry, steps, order = args[consts : consts + carried], [], -1 if node.params["reverse"] else 1
+    steps: list[list[jax.Array]] = []
+    carry, order = args[consts : consts + carried], -1 if node.params["reverse"] else 1
     for i in range(node.params["length"])[::order]:
         rows = (jax.lax.index_in_dim(x, i, keepdims=False) for x in args[consts + carried :])
         results = body(*args[:consts], *carry, *rows)

@@ -16,6 +16,7 @@ from jax.interpreters import ad, mlir
 
 from flaxlap._src import errors, versions
 from flaxlap._src.kernels.runtime.op import add_batch_axis, jvp_through
+from flaxlap._src.passes import presets
 from flaxlap._src.passes.graph import Source, Value
 
 # (which arguments are jets, all arguments as arrays) -> results as arrays; may raise Declined.
@@ -162,7 +163,7 @@ def trace_rule(
 
     try:
         with source.equation.ctx.manager:
-            jaxpr = jax.make_jaxpr(staged)(*(x.aval for x in args))
+            jaxpr = presets.trace(staged, *(x.aval for x in args))
     except Declined:
         return None
     except jax.errors.UnexpectedTracerError:

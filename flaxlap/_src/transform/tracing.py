@@ -17,9 +17,9 @@ from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, linear
 from flaxlap._src.interpret import interpreter
 from flaxlap._src.interpret.context import Context
 from flaxlap._src.kernels.runtime.op import require_library
-from flaxlap._src.passes import marker
+from flaxlap._src.passes import marker, presets
 from flaxlap._src.passes.graph import is_differentiable
-from flaxlap._src.transform import arguments, presets
+from flaxlap._src.transform import arguments
 
 
 def _full_precision() -> contextlib.AbstractContextManager[object]:
@@ -142,15 +142,13 @@ class UserCall:
 
         with _full_precision(), _clear_errors():
             jaxpr = versions.without_local_references(jax.make_jaxpr(flat)(*jax.tree.leaves(self.inputs())))
-            has_presets, finish = presets.holds_any(jaxpr), functools.partial(result, jaxpr)
-            if has_presets and self.backend:
-                finish = functools.partial(result, presets.settled(jaxpr, self.backend == "gpu"))
-            elif has_presets:
+            has_branches = not self.backend and presets.holds_any(jaxpr)
+            finish = functools.partial(presets.on_platform, result, jaxpr, self.backend == "gpu")
+            if has_branches:
                 finish = functools.partial(presets.on_each_platform, result, jaxpr)
-            with presets.as_full_precision():
-                # JAX compiles a loop or a branch whenever it meets a new one, as those on jets always are.
-                if versions.is_eager() and (
-                    has_presets or versions.holds(jaxpr, "scan", "while", "cond", "shard_map")
-                ):
-                    return _compiled_once(finish)
-                return finish()
+            # JAX compiles a loop or a branch whenever it meets a new one, as those on jets always are.
+            if versions.is_eager() and (
+                has_branches or versions.holds(jaxpr, "scan", "while", "cond", "shard_map")
+            ):
+                return _compiled_once(finish)
+            return finish()

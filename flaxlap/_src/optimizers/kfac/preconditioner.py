@@ -18,7 +18,7 @@ from flaxlap._src.optimizers.kfac import fisher
 from flaxlap._src.optimizers.kfac.fisher import Layout, real_dtype
 from flaxlap._src.optimizers.layers.blocks import Block
 from flaxlap._src.optimizers.models import Parts, Path, show
-from flaxlap.kfac import _kfac_jax as kfac_jax
+from flaxlap.kfac._kfac_jax import utils
 
 Schedule = float | Callable[[jax.Array], Any]
 State = dict[str, Any]  # as docs/kfac.md sets it out; checkpoints depend on it
@@ -127,7 +127,7 @@ def _solve(entry: Entry, v: jax.Array, damping: jax.Array, factored: bool) -> ja
     """For one block. In the factors' eigenbases F is diagonal, so the damping is exact."""
     values = entry["input_eigenvalues"], entry["output_eigenvalues"]
     if factored:
-        scale = jnp.outer(*kfac_jax.utils.pi_adjusted_kronecker_factors(*values, damping=damping))
+        scale = jnp.outer(*utils.pi_adjusted_kronecker_factors(*values, damping=damping))
     else:
         scale = jnp.outer(*values) + damping
     left, right = entry.get("input_eigenvectors"), entry["output_eigenvectors"]

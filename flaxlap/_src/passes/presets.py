@@ -5,6 +5,7 @@ preset applies only to float32 matrix products on CUDA, and means full precision
 """
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,9 @@ from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.passes import marker
 
 PLATFORM = "cuda"
+
+# Of the program that is being made: whether it is for tensor cores, and the user's default precision.
+_program = contextvars.ContextVar[tuple[bool, str | None]]("program", default=(False, None))
 
 
 def as_full_precision() -> contextlib.AbstractContextManager[object]:
@@ -39,24 +43,40 @@ def holds_any(jaxpr: versions.Jaxpr) -> bool:
     return any(eqn.params.get("precision") in PRESETS for eqn in versions.equations(jaxpr))
 
 
-def settled(jaxpr: versions.Jaxpr, on_tensor_cores: bool) -> versions.Jaxpr:
-    return versions.with_equations(jaxpr, functools.partial(_settled, on_tensor_cores=on_tensor_cores))
+def _with_settled(jaxpr: versions.Jaxpr, on_tensor_cores: bool) -> versions.Jaxpr:
+    change = functools.partial(_settled, on_tensor_cores=on_tensor_cores)
+    return versions.with_equations(jaxpr, change) if holds_any(jaxpr) else jaxpr
+
+
+def on_platform(
+    compute: Callable[[versions.Jaxpr], Any], jaxpr: versions.Jaxpr, on_tensor_cores: bool
+) -> Any:
+    token = _program.set((on_tensor_cores, jax.config.jax_default_matmul_precision))
+    try:
+        with as_full_precision():
+            return compute(_with_settled(jaxpr, on_tensor_cores))
+    finally:
+        _program.reset(token)
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> versions.Jaxpr:
+    """For a rule, which is traced after the function that it stands in, and so must get its presets here."""
+    on_tensor_cores, default = _program.get()
+    with jax.default_matmul_precision(default) if on_tensor_cores else contextlib.nullcontext():
+        return _with_settled(jax.make_jaxpr(fn)(*args), on_tensor_cores)
 
 
 def on_each_platform(compute: Callable[[versions.Jaxpr], Any], jaxpr: versions.Jaxpr) -> Any:
     """compute(jaxpr), with or without its presets. The choice is made when the program is lowered."""
-    if not holds_any(fast := settled(jaxpr, True)):
-        return compute(fast)
+    if not holds_any(_with_settled(jaxpr, True)):
+        return on_platform(compute, jaxpr, False)
     rebuilders = []
 
-    def arrays(jaxpr: versions.Jaxpr) -> list[jax.Array]:
-        traced, rebuild = marker.split_arrays(compute(jaxpr))
+    def arrays(on_tensor_cores: bool) -> list[jax.Array]:
+        traced, rebuild = marker.split_arrays(on_platform(compute, jaxpr, on_tensor_cores))
         rebuilders.append(rebuild)
         return traced
 
-    branches: dict[str, Any] = {
-        PLATFORM: lambda: arrays(fast),
-        "default": lambda: arrays(settled(jaxpr, False)),
-    }
+    branches: dict[str, Any] = {PLATFORM: lambda: arrays(True), "default": lambda: arrays(False)}
     found = jax.lax.platform_dependent(**branches)
     return rebuilders[0](found)
