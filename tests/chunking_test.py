@@ -36,9 +36,9 @@ MODEL = Pinn(6, 32, 3, nnx.Rngs(0))
 POINTS = normal(0, 500, 6)
 
 
-def residual(**options):
+def residual(kernels="auto", **options):
     def fn(model, x):
-        one = lambda m, point: flaxlap.forward_laplacian(m)(point).laplacian
+        one = lambda m, point: flaxlap.forward_laplacian(m, kernels=kernels)(point).laplacian
         return jnp.mean(flaxlap.chunked_vmap(one, (None, 0), **options)(model, x) ** 2)
 
     return fn
@@ -49,10 +49,13 @@ def compiled(fn):
     return jax.tree.leaves(program(MODEL, POINTS)), program.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.parametrize("transform", [lambda fn: fn, jax.grad], ids=["forward", "grad"])
-def test_memory_limit_holds(transform):
-    expected, unlimited = compiled(transform(residual(chunk_size=500)))
-    found, limited = compiled(transform(residual(memory_limit=unlimited // 8)))
+# The fused kernel's forward pass has no intermediates to limit.
+@pytest.mark.parametrize(
+    ("transform", "kernels"), [(lambda fn: fn, "xla"), (jax.grad, "auto")], ids=["forward", "grad"]
+)
+def test_memory_limit_holds(transform, kernels):
+    expected, unlimited = compiled(transform(residual(kernels, chunk_size=500)))
+    found, limited = compiled(transform(residual(kernels, memory_limit=unlimited // 8)))
     assert limited <= unlimited // 8
     assert_close(found, expected, 1e-5)  # the parameters are float32
 
