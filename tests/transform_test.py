@@ -109,8 +109,8 @@ def test_choice_of_kernels():
 
     assert "@flaxlap_dense" in text("auto") and "@flaxlap_slogdet" in text("native")
     assert "@flaxlap" not in text("xla") and "@flaxlap" not in text("auto", "tpu")
-    with pytest.raises(flaxlap.Error, match="no kernel library for tpu"):
-        text("native", "tpu")
+    with pytest.raises(flaxlap.Error, match="no kernel library for rocm"):
+        text("native", "rocm")
 
 
 def test_missing_library_warns_once_and_still_works(monkeypatch):
