@@ -91,3 +91,28 @@ def test_a_layers_own_preset_reaches_only_cuda():
     layer = nnx.Linear(8, 8, precision=jax.lax.DotAlgorithmPreset[X3], rngs=nnx.Rngs(0))
     jet, x = flaxlap.forward_laplacian(nnx.Sequential(jnp.sin, layer, jnp.tanh)), np.ones(8, np.float32)
     assert ["algorithm" in lowered(jet, x, platform=name) for name in ("cpu", "cuda")] == [False, True]
+
+
+@jax.custom_jvp
+def cubed(a):
+    return jax.lax.integer_pow(a, 3)
+
+
+cubed.defjvp(lambda a, t: (cubed(*a), jnp.diag(3 * a[0] ** 2) @ t[0]))
+
+
+@jax.custom_vjp
+def doubled(a):
+    return 2 * a
+
+
+doubled.defvjp(lambda a: (2 * a, None), lambda _, t: (2 * jnp.eye(len(t), dtype=t.dtype) @ t,))
+
+
+@pytest.mark.parametrize(("preset", "dtype"), [(X6, np.float64), (X3, np.float32)])
+def test_rules_that_an_outer_gradient_traces(preset, dtype):
+    w, x = np.asarray(oracle.normal(5, 2, 16), dtype)
+    loss = lambda w: flaxlap.forward_laplacian(lambda x: cubed(x * cubed(doubled(w))).sum())(x).laplacian
+    with jax.default_matmul_precision(preset):
+        found = jax.grad(jax.jit(loss))(w)
+    oracle.assert_close(found, jax.grad(jax.jit(loss))(w), 100 * np.finfo(dtype).eps)

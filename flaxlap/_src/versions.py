@@ -12,6 +12,7 @@ import numpy as np
 from jax._src import core as _core
 from jax._src import custom_partitioning as _custom_partitioning
 from jax._src import dispatch as _dispatch
+from jax._src import linear_util
 from jax._src import source_info_util as _source_info
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _pe
@@ -63,8 +64,15 @@ def rewired(
     return closed(jaxpr.jaxpr.replace(invars=[*inputs], eqns=[*eqns], outvars=[*outputs], debug_info=info))
 
 
-def with_equations(jaxpr: Jaxpr, change: Callable[[Equation], Equation]) -> Jaxpr:
-    """With `change` applied to each equation, also in the jaxprs that equations hold."""
+def with_equations(jaxpr: Jaxpr, change: Callable[[Equation], Equation], context: Callable[[], Any]) -> Jaxpr:
+    """With `change` applied to each equation, also in the jaxprs that equations hold.
+
+    The rules of custom derivatives are traced later. They will be within `context()`, and changed likewise.
+    """
+
+    def of_rule(rule: Any, *args: Any) -> Any:
+        with context():
+            return of(rule.call_wrapped(*args))
 
     @functools.cache
     def of_jaxpr(own: Any) -> Any:
@@ -76,6 +84,8 @@ def with_equations(jaxpr: Jaxpr, change: Callable[[Equation], Equation]) -> Jaxp
     def of(x: Any) -> Any:
         if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr)):
             return of_jaxpr(x)
+        if isinstance(x, linear_util.WrappedFun):
+            return linear_util.wrap_init(functools.partial(of_rule, x), debug_info=x.debug_info)
         return tuple(map(of, x)) if type(x) is tuple else x
 
     return of_jaxpr(jaxpr)

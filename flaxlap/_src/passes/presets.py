@@ -24,9 +24,13 @@ PLATFORM = "cuda"
 _program = contextvars.ContextVar[tuple[bool, str | None]]("program", default=(False, None))
 
 
+def _is_preset(name: str | None) -> bool:
+    return name in [preset.name for preset in PRESETS]
+
+
 def as_full_precision() -> contextlib.AbstractContextManager[object]:
     """Hides a preset that `jax.default_matmul_precision` has set."""
-    is_set = jax.config.jax_default_matmul_precision in [preset.name for preset in PRESETS]
+    is_set = _is_preset(jax.config.jax_default_matmul_precision)
     return jax.default_matmul_precision("highest") if is_set else contextlib.nullcontext()
 
 
@@ -45,7 +49,8 @@ def holds_any(jaxpr: versions.Jaxpr) -> bool:
 
 def _with_settled(jaxpr: versions.Jaxpr, on_tensor_cores: bool) -> versions.Jaxpr:
     change = functools.partial(_settled, on_tensor_cores=on_tensor_cores)
-    return versions.with_equations(jaxpr, change) if holds_any(jaxpr) else jaxpr
+    is_needed = _is_preset(_program.get()[1]) or holds_any(jaxpr)
+    return versions.with_equations(jaxpr, change, as_full_precision) if is_needed else jaxpr
 
 
 def on_platform(
