@@ -137,7 +137,7 @@ class Case(NamedTuple):
 
 CASES = {
     "gauss_newton": Case(gauss_newton, network, (32, 32), 128, True, (3e-3, 1e-2, 3e-2)),
-    "kfac": Case(kfac, pinned, (224, 224, 224), 64, False, (1e-3, 3e-3, 1e-2)),
+    "kfac": Case(kfac, pinned, (224, 224, 224), 64, False, (3e-3, 1e-2, 3e-2)),
 }
 
 

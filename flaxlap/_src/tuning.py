@@ -1,6 +1,18 @@
 """The constants that trade one cost against another. None of them changes a result.
 
-`python -m benchmarks.tuning` times a workload with each constant at a quarter and at four times its value.
+`python -m benchmarks.tuning` times a workload with a constant at a quarter and at four times its value. These are
+the times relative to the value here, on 2 cores of a Zen 4, where noise is about 0.1; "=" is the same program.
+
+    MAX_TERMS              1.15  =       MAX_UNROLLED_BATCHED    1.07  1.04
+    MAX_SELECTS            1.00  1.18    MAX_GROUP_MATRIX        =     =
+    MAX_SLICES             1.14  1.06    MIN_FEATURES            1.08  =
+    MAX_ADDS               1.07  =       MAX_TAPS                5.72  =
+    LARGE_SUM              1.07  1.19    NARROWING               =     1.42
+    MAX_UNROLLED           =     =       PRODUCTS_AFTER_RESTART  0.84  1.19
+    PADDING_ALLOWED        =     =       CHUNK_STEP              1.17  1.11
+    COST_OF_A_PASS         =     =
+
+The others are bounds on tracing or on memory, or were chosen from one profile, unless their comment says more.
 """
 
 MAX_TERMS = 4  # of a Jacobian; with more, inner products cost more than the padding of a merge
