@@ -106,7 +106,7 @@ def gauss_newton(model: Model, params: Params, points: Points) -> Method:
 
 
 def kfac(model: Model, params: Params, points: Points) -> Method:
-    damping = optax.exponential_decay(0.1, 250, 0.1, end_value=1e-5)
+    damping = optax.exponential_decay(0.1, 250, 0.1, end_value=1e-4)
     scale = flaxlap.kfac.scale_by_kfac(
         params,
         points[0],
@@ -119,7 +119,7 @@ def kfac(model: Model, params: Params, points: Points) -> Method:
     def step(params: Params, state: Any, points: Points, used: jax.Array) -> tuple[Params, Any]:
         grads = jax.grad(loss, 1)(model, params, points)
         direction, own = scale.update(grads, state[0], params, batch=points[0])
-        rate = jnp.minimum(0.03 * fade(used), jnp.sqrt(1e-3 / optax.tree.vdot(direction, grads)))
+        rate = jnp.minimum(0.02 * fade(used), jnp.sqrt(3e-4 / optax.tree.vdot(direction, grads)))
         move = jax.tree.map(lambda d, last: 0.9 * last - rate * d, direction, state[1])
         return optax.apply_updates(params, move), (own, move)
 

@@ -1,7 +1,7 @@
 """The constants that trade one cost against another. None of them changes a result.
 
-`python -m benchmarks.tuning` times a workload with a constant at a quarter and at four times its value. These are
-the times relative to the value here, on 2 cores of a Zen 4, where noise is about 0.1; "=" is the same program.
+`python -m benchmarks.tuning` times a workload with a constant at a quarter and at four times its value.
+These are the relative times on 2 cores of a Zen 4, where noise is about 0.1; "=" is the same program.
 
     MAX_TERMS              1.15  =       MAX_UNROLLED_BATCHED    1.07  1.04
     MAX_SELECTS            1.00  1.18    MAX_GROUP_MATRIX        =     =
@@ -12,7 +12,7 @@ the times relative to the value here, on 2 cores of a Zen 4, where noise is abou
     PADDING_ALLOWED        =     =       CHUNK_STEP              1.17  1.11
     COST_OF_A_PASS         =     =
 
-The others are bounds on tracing or on memory, or were chosen from one profile, unless their comment says more.
+The others are bounds on tracing or on memory, or come from one profile, unless a comment says more.
 """
 
 MAX_TERMS = 4  # of a Jacobian; with more, inner products cost more than the padding of a merge
