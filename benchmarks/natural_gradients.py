@@ -106,7 +106,7 @@ def gauss_newton(model: Model, params: Params, points: Points) -> Method:
 
 
 def kfac(model: Model, params: Params, points: Points) -> Method:
-    damping = optax.exponential_decay(0.1, 250, 0.1, end_value=1e-4)
+    damping = optax.exponential_decay(0.1, 250, 0.1, end_value=1e-5)
     scale = flaxlap.kfac.scale_by_kfac(
         params,
         points[0],
