@@ -11,6 +11,7 @@ from jax.experimental import sparse
 
 import flaxlap
 from benchmarks.workloads import Pinn
+from flaxlap._src import tuning
 from tests.oracle import assert_close, normal
 
 
@@ -36,9 +37,9 @@ MODEL = Pinn(6, 32, 3, nnx.Rngs(0))
 POINTS = normal(0, 500, 6)
 
 
-def residual(kernels="auto", **options):
+def residual(**options):
     def fn(model, x):
-        one = lambda m, point: flaxlap.forward_laplacian(m, kernels=kernels)(point).laplacian
+        one = lambda m, point: flaxlap.forward_laplacian(m)(point).laplacian
         return jnp.mean(flaxlap.chunked_vmap(one, (None, 0), **options)(model, x) ** 2)
 
     return fn
@@ -49,13 +50,12 @@ def compiled(fn):
     return jax.tree.leaves(program(MODEL, POINTS)), program.memory_analysis().temp_size_in_bytes
 
 
-# The fused kernel's forward pass has no intermediates to limit.
-@pytest.mark.parametrize(
-    ("transform", "kernels"), [(lambda fn: fn, "xla"), (jax.grad, "auto")], ids=["forward", "grad"]
-)
-def test_memory_limit_holds(transform, kernels):
-    expected, unlimited = compiled(transform(residual(kernels, chunk_size=500)))
-    found, limited = compiled(transform(residual(kernels, memory_limit=unlimited // 8)))
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.grad], ids=["forward", "grad"])
+def test_memory_limit_holds(transform, monkeypatch):
+    if transform is not jax.grad:  # as one kernel, the forward pass has no intermediates to limit
+        monkeypatch.setattr(tuning, "MAX_NETWORK_ROWS", 0)
+    expected, unlimited = compiled(transform(residual(chunk_size=500)))
+    found, limited = compiled(transform(residual(memory_limit=unlimited // 8)))
     assert limited <= unlimited // 8
     assert_close(found, expected, 1e-5)  # the parameters are float32
 
