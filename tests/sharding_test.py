@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +86,33 @@ def test_gradient_under_shard_map():
         averaged, mesh=mesh_of(AxisType.Auto), in_specs=(P(), P("walkers")), out_specs=P()
     )
     assert_close(jax.jit(jax.grad(sharded))(MODEL, WALKERS), jax.jit(jax.grad(loss))(MODEL, WALKERS), 1e-6)
+
+
+@contextlib.contextmanager
+def pmap_as_kfac_jax_selects_it():
+    """Before JAX 0.10, kfac-jax turns on an older `pmap` that has no mesh."""
+    if jax.__version_info__ >= (0, 10):
+        yield
+        return
+    before = jax.config.jax_pmap_shmap_merge
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        jax.config.update("jax_pmap_shmap_merge", False)
+        try:
+            yield
+        finally:
+            jax.config.update("jax_pmap_shmap_merge", before)
+
+
+def test_training_step_under_pmap():
+    def loss(w, xs, kernels):
+        net = lambda x: jnp.sin(jnp.tanh(x @ w[:2]) @ w).sum()
+        return jax.vmap(flaxlap.forward_laplacian(net, kernels=kernels))(xs).laplacian.sum()
+
+    step = lambda kernels: jax.pmap(jax.value_and_grad(lambda w, xs: loss(w, xs, kernels)), in_axes=(None, 0))
+    args = normal(1, 8, 8) / 3, normal(2, 4, 3, 2)
+    with pmap_as_kfac_jax_selects_it():
+        assert_close(step("auto")(*args), step("xla")(*args))
+        assert ("flaxlap_" in step("auto").lower(*args).compile().as_text()) == bool(library.load("cpu"))
 
 
 def test_loops_under_shard_map():

@@ -231,6 +231,9 @@ def partitioning(ctx: mlir.LoweringRuleContext) -> str:
         if axes.num_devices == 1:
             return "none"
         return "unsupported" if axes.device_assignment is None else "automatic"
+    if not hasattr(axes, "mesh"):
+        # This is the `pmap` of JAX before 0.10, under which each device runs a program of its own.
+        return "none"
     automatic = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
     return "unsupported" if any(size > 1 for size in automatic) else "none"
 
