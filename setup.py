@@ -22,6 +22,8 @@ from setuptools.command.build_py import build_py
 
 KERNELS = pathlib.Path("flaxlap/_src/kernels")
 CPU_LIBRARY = KERNELS / "libflaxlap_cpu.so"
+# Says why there is no library. flaxlap/_src/kernels/runtime/library.py quotes it in its warning.
+FAILURE_NOTE = CPU_LIBRARY.with_suffix(".failure")
 KFAC_JAX = pathlib.Path("flaxlap/kfac/_kfac_jax")
 
 
@@ -52,36 +54,57 @@ def vendor_kfac_jax(scratch: pathlib.Path) -> None:
     subprocess.run([sys.executable, "third_party/kfac_jax/vendor.py", release, KFAC_JAX], check=True)
 
 
+class KernelsNotBuilt(Exception):
+    """Holds the reason, in words for the user."""
+
+
+def run_compiler(task: str, *arguments: str | pathlib.Path) -> None:
+    """Runs the user's C++ compiler. `task` completes the words "the compiler failed to"."""
+    compiler = os.environ.get("CXX") or "c++"
+    command = [*shlex.split(compiler), *arguments]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError as error:
+        raise KernelsNotBuilt(f"the build found no C++ compiler named {compiler}") from error
+    except OSError as error:
+        raise KernelsNotBuilt(f"the build could not start the compiler {compiler}: {error}") from error
+    output = result.stdout + result.stderr
+    sys.stderr.write(output)
+    if result.returncode:
+        error_lines = [line.strip() for line in output.splitlines() if "error" in line.lower()]
+        detail = error_lines[0] if error_lines else f"exit status {result.returncode}"
+        raise KernelsNotBuilt(f"the compiler {compiler} failed to {task}: {detail}")
+
+
 def compile_cpu_library(scratch: pathlib.Path) -> None:
     jaxlib = unpacked("third_party/xla/xla.lock", scratch, "jaxlib/include/xla/ffi/")
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
     flags = runpy.run_path("tools/flags.bzl")
-    includes = ["-I.", "-isystem", str(jaxlib / "jaxlib/include")]
+    options = [*flags["LANGUAGE"], *flags["HOST"], "-I.", "-isystem", jaxlib / "jaxlib/include"]
     sources = [path for path in sorted(KERNELS.rglob("*.cc")) if "cuda" not in path.parts]
 
     def compile_one(source: pathlib.Path) -> pathlib.Path:
         obj = scratch / source.with_suffix(".o")
         obj.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run(
-            [*compiler, *flags["LANGUAGE"], *flags["HOST"], *includes, "-c", source, "-o", obj], check=True
-        )
+        run_compiler(f"compile {source}", *options, "-c", source, "-o", obj)
         return obj
 
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, sources))
-    subprocess.run([*compiler, "-shared", "-pthread", *objects, "-o", CPU_LIBRARY], check=True)
+    run_compiler("link the library", "-shared", "-pthread", *objects, "-o", CPU_LIBRARY)
 
 
 class BuildPackage(build_py):
     def run(self) -> None:
         shutil.rmtree(KFAC_JAX, ignore_errors=True)
         CPU_LIBRARY.unlink(missing_ok=True)
+        FAILURE_NOTE.unlink(missing_ok=True)
         with tempfile.TemporaryDirectory() as scratch:
             vendor_kfac_jax(pathlib.Path(scratch))
             try:
                 compile_cpu_library(pathlib.Path(scratch))
-            except (OSError, subprocess.CalledProcessError) as error:
-                logging.warning("The CPU kernels were not built, so flaxlap will use the XLA path: %s", error)
+            except KernelsNotBuilt as reason:
+                logging.warning("flaxlap will use the slower XLA path, because %s", reason)
+                FAILURE_NOTE.write_text(f"{reason}\n", "utf-8")
 
         if self.editable_mode:
             return super().run()
@@ -89,8 +112,9 @@ class BuildPackage(build_py):
         shutil.rmtree(target / "flaxlap", ignore_errors=True)  # Files of an earlier build must not linger.
         super().run()
         self.copy_tree(str(KFAC_JAX), str(target / KFAC_JAX))
-        if CPU_LIBRARY.exists():
-            self.copy_file(str(CPU_LIBRARY), str(target / CPU_LIBRARY))
+        for product in (CPU_LIBRARY, FAILURE_NOTE):
+            if product.exists():
+                self.copy_file(str(product), str(target / product))
 
 
 class PlatformDistribution(setuptools.Distribution):

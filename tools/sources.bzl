@@ -1,7 +1,7 @@
 """Collects source files across packages, for the checks of the whole tree."""
 
 # What `pip install` leaves in the source tree. Bazel builds its own.
-BUILT_IN_PLACE = ["**/*.so", "**/__pycache__/**", "**/_kfac_jax/**"]
+BUILT_IN_PLACE = ["**/*.so", "**/*.failure", "**/__pycache__/**", "**/_kfac_jax/**"]
 
 def sources():
     """Declares `:sources`, the files of this package and of all packages below it."""

@@ -14,10 +14,11 @@ from flaxlap._src import errors
 # JAX's name for each platform when lowering, and XLA's when registering.
 PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 
-_REMEDY = (
-    "Install the wheel, which has the CPU and CUDA libraries, or reinstall with a C++17 compiler on the "
-    "PATH. The manual's GPU page says how to build one for ROCm."
-)
+_REMEDIES = {
+    "cpu": "Install the wheel, or install from source again with CXX set to a C++17 compiler that works.",
+    "cuda": "Install the wheel, which has the CUDA library.",
+    "rocm": "The manual's GPU page says how to build the library for ROCm.",
+}
 
 _lock = threading.Lock()
 _registered: set[tuple[str, str]] = set()
@@ -48,29 +49,44 @@ def fingerprint(platform: str) -> str:
     return hashlib.sha256(_path(platform).read_bytes()).hexdigest() if load(platform) else ""
 
 
+def _why_not_loaded(platform: str) -> str:
+    """Says why the platform's library is not loaded, and what to do about it."""
+    error = _open(platform)
+    build_failure = _path(platform).with_suffix(".failure")  # setup.py leaves this in the library's place.
+    if isinstance(error, OSError):
+        problem = f"its kernel library for {platform} cannot be loaded ({error})"
+    elif build_failure.exists():
+        reason = build_failure.read_text("utf-8").strip()
+        problem = f"this installation has no kernel library for {platform} ({reason})"
+    else:
+        problem = f"this installation has no kernel library for {platform}"
+    remedy = _REMEDIES.get(platform, "flaxlap has no kernels for that platform.")
+    return f"{problem}. {remedy}"
+
+
 @functools.cache
-def _warn_once(problem: str) -> None:
+def _warn_once(explanation: str) -> None:
     warnings.warn(
-        f'flaxlap is on the slower XLA path, because {problem}. {_REMEDY} kernels="xla" silences this.',
+        f'flaxlap is on the slower XLA path, because {explanation} kernels="xla" silences this.',
         errors.EfficiencyWarning,
         stacklevel=2,
     )
 
 
 def is_loaded(platform: str, kernels: str) -> bool:
+    """Whether the platform's library is loaded. If it is not, kernels="native" raises an error."""
     if load(platform) is not None:
         return True
-    broken = isinstance(error := _open(platform), OSError)
-    problem = f"this installation has no kernel library for {platform}"
-    if broken:
-        problem = f"its kernel library for {platform} cannot be loaded ({error})"
+    explanation = _why_not_loaded(platform)
     if kernels == "native":
         raise errors.KernelError(
-            f'kernels="native" was asked for at {errors.source_line()}, but {problem}. {_REMEDY} '
+            f'kernels="native" was asked for at {errors.source_line()}, but {explanation} '
             'kernels="auto" runs without it.'
         )
-    if broken or platform == "cpu":
-        _warn_once(problem)
+    # An install from source never has a GPU library, so the lack of one is no news to the user.
+    is_broken = isinstance(_open(platform), OSError)
+    if is_broken or platform == "cpu":
+        _warn_once(explanation)
     return False
 
 
