@@ -127,10 +127,54 @@ def tagged_dense(params, x):
 )
 def test_parameters_in_loops_and_branches_are_generic(around, layer):
     model = lambda params, x: around(lambda h: layer(params, h), x)
-    estimator, state = estimate(model, DENSE, X[:1])
+    with pytest.warns(flaxlap.EfficiencyWarning, match=r"only diagonal blocks for params\['w'\]"):
+        estimator, state = estimate(model, DENSE, X[:1])
     assert kinds(estimator) == ["NaiveDiagonal"] * 2
     expected = np.diag(exact_fisher(model, DENSE, X[:1]))
     np.testing.assert_allclose(np.diag(estimator.to_dense_matrix(state)), expected, atol=1e-12)
+
+
+def small_wave_function(params, r):
+    """It has a repeated layer, a tagged one, a scale, and a parameter that is read twice."""
+    h = jnp.tanh(dense(params["electrons"], r)).sum(0) * params["scale"]
+    h = jnp.tanh(tagged_dense(params["tagged"], h[:2] * params["twice"] + params["twice"]))
+    return h @ params["last"]
+
+
+@pytest.mark.filterwarnings("error::flaxlap.EfficiencyWarning")
+@pytest.mark.parametrize(
+    "over",
+    [
+        lambda f: lambda x: jax.lax.map(f, x, batch_size=2),
+        lambda f: lambda x: jax.lax.map(f, x),
+        lambda f: flaxlap.chunked_vmap(f, chunk_size=2),
+    ],
+    ids=["remainder", "single_samples", "padding"],
+)
+def test_a_chunked_batch_has_the_blocks_of_the_whole(over):
+    params = dict(electrons=DENSE, tagged=DENSE, scale=normal(3), twice=normal(2), last=normal(3, 1))
+
+    def blocks_and_matrix(over):
+        found = []
+
+        @jax.jit
+        def matrix(params, x):
+            model = lambda params, x: over(lambda r: small_wave_function(params, r))(x)
+            estimator, state = estimate(model, params, x)
+            found.extend(kinds(estimator))
+            return estimator.to_dense_matrix(state)
+
+        return found, matrix(params, normal(5, 3, 2))
+
+    (whole_kinds, whole), (chunked_kinds, chunked) = map(blocks_and_matrix, (jax.vmap, over))
+    assert chunked_kinds == whole_kinds and whole_kinds.count("NaiveDiagonal") == 1
+    np.testing.assert_allclose(chunked, whole, atol=1e-12)
+
+
+def test_a_map_that_is_not_over_the_batch_warns():
+    model = lambda params, x: jax.lax.map(lambda h: dense(params, h), jnp.stack([x, 2 * x])).sum(0)
+    with pytest.warns(flaxlap.EfficiencyWarning, match="only diagonal blocks"):
+        assert kinds(estimate(model, DENSE, updates=0)[0]) == ["NaiveDiagonal"] * 2
 
 
 def test_manual_tag_on_an_input_of_the_graph():
