@@ -62,7 +62,8 @@ def _body_once(eqn: versions.Equation, args: Sequence[Any], single_samples: bool
     for x, aval in zip(args[shared:], jaxpr.in_avals[shared:]):
         slices.append(_enter_p.bind(x, aval=aval, steps=steps))
     if single_samples:
-        results = [y[0] for y in jax.vmap(body)(*(x[None] for x in slices))]
+        chunks = [x[None] for x in slices]
+        results = [y[0] for y in jax.vmap(body)(*chunks)]
     else:
         results = body(*slices)
     return [_leave_p.bind(y, aval=var.aval, steps=steps) for y, var in zip(results, eqn.outvars)]
