@@ -81,4 +81,4 @@ def test_state_that_does_not_fit_is_refused(restore):
     params, is_variable = nnx.state(model), lambda x: "value" in x
     old = jax.tree.map(lambda x: x["value"], saved["optimizer"], is_leaf=is_variable)
     with pytest.raises(flaxlap.Error, match=r"flaxlap\.kfac\.migrate"):
-        scale_by_kfac(model=model, batch=X, damping=0.1).update(params, old, params, batch=X)
+        scale_by_kfac(model, X, damping=0.1).update(params, old, params, batch=X)

@@ -194,9 +194,9 @@ def test_other_state_and_narrow_parameters():
 
 def test_optax_chain_equals_the_optimizer():
     ours, theirs = network(), flaxlap.intercept(network())
-    options = dict(damping=0.1, inverse_update_period=2)
+    options = dict(damping=0.1, inverse_update_period=2, norm_constraint=lambda step: 1e-3 * 100.0**step)
     optimizer = Optimizer(ours, X, learning_rate=0.1, momentum=0.5, **options)
-    chain = optax.chain(scale_by_kfac(theirs, X, **options), optax.sgd(0.1, momentum=0.5))
+    chain = optax.chain(optax.scale(-0.1), scale_by_kfac(theirs, X, **options), optax.trace(0.5))
     chained = nnx.Optimizer(theirs, chain, wrt=nnx.Param)
     step = nnx.jit(lambda model, optimizer, x: optimizer.update(model, gradient(model, x), batch=x))
     for x in BATCHES[:3]:
@@ -205,6 +205,15 @@ def test_optax_chain_equals_the_optimizer():
     np.testing.assert_allclose(
         flat(nnx.state(theirs)), flat(nnx.state(ours)), rtol=1e-5
     )  # LayerNorm is float32
+
+
+def test_a_variable_of_several_arrays_keeps_them_apart():
+    forward = lambda m, x: m.w[...] * m.pair.get_value()[0] * x + m.pair.get_value()[1]
+    model = Model(forward, w=nnx.Param(jnp.ones(())), pair=nnx.Variable((jnp.array(3.0), jnp.array(5.0))))
+    x, params = jnp.ones(2), nnx.state(model, nnx.Param)
+    transformation = scale_by_kfac(model, x, damping=1.0)
+    state = transformation.init(params)
+    assert flat(transformation.update(params, state, params, batch=x, model_state=nnx.state(model))[0]) == 0.1
 
 
 def test_optax_reads_newer_state_and_skips():

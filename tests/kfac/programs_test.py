@@ -216,6 +216,48 @@ def test_reverse_pass_gives_the_rows_of_the_forward_pass():
     np.testing.assert_allclose(*steps, rtol=1e-8)
 
 
+def test_a_bias_joins_its_kernel_only_if_one_index_picks_both():
+    params = {"b": normal(2, 3), "w": normal(2, 4, 3)}
+
+    def kinds(bias_index):
+        def fn(p, x):
+            index = jnp.argmax(x[:2])
+            return jnp.sin(x @ p["w"][index] + p["b"][bias_index(index)])
+
+        return [*blocks(params, X, fn=fn).values()]
+
+    assert kinds(lambda index: index) == ["dense", "dense"]
+    assert kinds(lambda index: 1 - index) == ["scale_and_shift", "dense"]
+
+
+def test_paths_that_print_alike_are_told_apart():
+    params = {"a/b": jnp.array(2.0), "a": {"b": jnp.array(3.0)}}
+    step, _ = preconditioned(lambda p, x: p["a/b"] * p["a"]["b"] * x, params, jnp.ones(1), params)
+    np.testing.assert_allclose([step["a/b"], step["a"]["b"]], [2 / (9 + DAMPING), 3 / (4 + DAMPING)])
+
+
+def test_a_tuple_of_terms_adds_their_matrices():
+    """Each term is linear with the same output gradient, so that the Kronecker product is exact."""
+    params = {"b": normal(3), "s": normal(), "v": normal(4, 1), "w": normal(4, 3)}
+    terms = (
+        lambda p, x: (x @ p["w"]) @ MIX[:3] + 0 * p["s"],
+        lambda p, x: ((x @ p["w"] + p["b"]) @ MIX[:3], p["s"] * x[0]),
+        lambda p, x: x @ p["v"] + p["s"],
+    )
+    batch = X, normal(3, 4, seed=2), normal(2, 4, seed=3)
+    vector, unravel = ravel_pytree(params)
+    matrix = DAMPING * np.eye(len(vector))
+    for term, x in zip(terms, batch):
+        outputs = lambda vector, x, term=term: ravel_pytree(term(unravel(vector), x))[0]
+        j = jax.vmap(jax.jacfwd(outputs), (None, 0))(vector, x)
+        matrix += np.einsum("nop,noq->pq", j, j) / len(x)
+    matrix[3, 4:8] = matrix[4:8, 3] = 0  # The shift is read twice, so it is no part of the kernel's block.
+    assert [*blocks(params, batch, fn=terms).values()] == ["dense", "scale_and_shift", "dense", "dense"]
+    np.testing.assert_allclose(
+        flat(preconditioned(terms, params, batch, params)[0]), np.linalg.solve(matrix, vector)
+    )
+
+
 def complex_normal(*shape, seed=0):
     return normal(*shape, seed=seed) + 1j * normal(*shape, seed=seed + 100)
 
@@ -248,7 +290,8 @@ def test_complex_parameters_step_as_pairs_of_real_ones():
     [
         (dict(fn=None), "cannot be called"),
         (dict(wrt=nnx.Param), "filters an `nnx.Module` only"),
-        (dict(model=NET), "the parameters once"),
+        (dict(fn=(network, network)), "an entry for each"),
+        (dict(norm_constraint=-1), "norm_constraint=-1"),
         (dict(params={"count": 3}), "holds no real or complex array"),
     ],
 )

@@ -1,10 +1,11 @@
 """An NNX module or any pytree, as lists of arrays."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +16,16 @@ from flaxlap._src import errors, versions
 from flaxlap._src.passes import presets
 
 Path = tuple[Hashable, ...]
+Key = tuple[str, ...]  # a path as text, since a checkpoint may give back an index as a string
 SampleFunction = Callable[[Any, Any], Any]  # fn(model, sample)
+Terms = SampleFunction | Sequence[SampleFunction]  # one function, or one for each term of a sum
+
+
+@contextlib.contextmanager
+def implicit_promotion() -> Iterator[None]:
+    """Lets the optimizers mix ranks and dtypes, also for a user whose own code may not. It decorates too."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 class _Role(enum.Enum):
@@ -32,19 +42,60 @@ def is_variable(x: object) -> bool:
     return _is_nnx(x, "Variable")
 
 
+def _as_path(keys: Sequence[Any]) -> Path:
+    """Turns JAX's keys of a leaf into the plain names and indices that they hold."""
+    path = []
+    for key in keys:
+        held = [getattr(key, attribute) for attribute in ("key", "name", "idx") if hasattr(key, attribute)]
+        path.append(held[0] if held else str(key))
+    return tuple(path)
+
+
 def leaf_paths(tree: Any) -> list[Path]:
-    """The path of each leaf, whether or not an NNX Variable holds it."""
-    nodes = jax.tree.leaves_with_path(tree, is_variable)
-    name = lambda key: next((getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)), str(key))
-    return [tuple(map(name, keys)) for keys, node in nodes for _ in jax.tree.leaves(node)]
+    """The path of each leaf. An NNX Variable adds nothing to the path unless it holds several leaves."""
+    paths = []
+    for keys, node in jax.tree.leaves_with_path(tree, is_variable):
+        inner = jax.tree.leaves_with_path(node)
+        for inner_keys, _ in inner:
+            paths.append(_as_path(keys if len(inner) == 1 else keys + inner_keys[1:]))
+    return paths
 
 
 def show(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def by_name(tree: Any) -> dict[str, Any]:
-    return dict(zip(map(show, leaf_paths(tree)), jax.tree.leaves(tree)))
+def key_of(path: Path) -> Key:
+    return tuple(map(str, path))
+
+
+def by_key(tree: Any) -> dict[Key, Any]:
+    return dict(zip(map(key_of, leaf_paths(tree)), jax.tree.leaves(tree)))
+
+
+def is_tuple_of_terms(fn: Any) -> bool:
+    """Whether `fn` is several functions. It raises if `fn` is neither that nor one function."""
+    if callable(fn):
+        return False
+    if not isinstance(fn, (tuple, list)) or not fn or not all(map(callable, fn)):
+        raise errors.ArgumentTypeError(
+            f"`fn` is {fn!r} at {errors.source_line()}. Pass a function, or a tuple of functions."
+        )
+    return True
+
+
+def for_each_term(fn: Any, name: str, value: Any) -> list[Any]:
+    """The argument called `name`, as a list with an entry for each function in `fn`."""
+    if fn is None or not is_tuple_of_terms(fn):
+        return [value]
+    if value is None:
+        return [None] * len(fn)
+    if not isinstance(value, (tuple, list)) or len(value) != len(fn):
+        raise errors.ArgumentValueError(
+            f"`fn` has {len(fn)} functions at {errors.source_line()}. Give `{name}` as a tuple with an entry "
+            "for each."
+        )
+    return list(value)
 
 
 def working_dtype(*arrays: jax.typing.ArrayLike | np.dtype) -> np.dtype:
@@ -63,6 +114,8 @@ class Parts:
     structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata=dict(static=True))
     # For each leaf: its path, and its role or else the leaf itself.
     leaves: tuple[tuple[Path, object], ...] = dataclasses.field(metadata=dict(static=True))
+    # The fields above are the key of a compiled step, and by themselves would take the leaf 1 for True.
+    leaf_types: tuple[type, ...] = dataclasses.field(metadata=dict(static=True))
 
     @property
     def paths(self) -> tuple[Path, ...]:
@@ -89,13 +142,23 @@ class Parts:
         still = [jnp.zeros_like(x) if jnp.issubdtype(x.dtype, jnp.integer) else None for x in self.rest]
         return self._tree(steps, still, lambda _: None)
 
-    def with_newer(self, arrays: dict[str, jax.Array]) -> "Parts":
-        newer = lambda role: [arrays.get(show(path)) for path, own in self.leaves if own is role]
-        params, rest = (
-            [old if new is None else new for old, new in zip(olds, newer(role))]
-            for olds, role in ((self.params, _Role.PARAMETER), (self.rest, _Role.REST))
-        )
+    def _arrays_by_key(self) -> dict[Key, Any]:
+        rest_paths = [path for path, role in self.leaves if role is _Role.REST]
+        return dict(zip(map(key_of, [*self.paths, *rest_paths]), [*self.params, *self.rest], strict=True))
+
+    def _filled(self, arrays: Mapping[Key, Any]) -> "Parts":
+        params = [arrays[key_of(path)] for path, role in self.leaves if role is _Role.PARAMETER]
+        rest = [arrays[key_of(path)] for path, role in self.leaves if role is _Role.REST]
         return dataclasses.replace(self, params=params, rest=rest)
+
+    def with_newer(self, arrays: Mapping[Key, Any]) -> "Parts":
+        """The same model, with these arrays in place of its own."""
+        return self._filled({**self._arrays_by_key(), **arrays})
+
+    def with_fixed(self, keys: Collection[Key]) -> "Parts":
+        """The same model, in which these parameters count among the other arrays."""
+        leaves = tuple((path, _Role.REST if key_of(path) in keys else role) for path, role in self.leaves)
+        return dataclasses.replace(self, leaves=leaves)._filled(self._arrays_by_key())
 
 
 def _role_of(leaf: object) -> object:
@@ -117,8 +180,9 @@ def split(model: Any, wrt: Any = None) -> Parts:
             raise errors.ArgumentValueError(
                 f"`wrt={wrt!r}` selects no variable of the model at {errors.source_line()}. Widen the filter."
             )
-        for path, following, leaf in zip(own, [*own[1:], None], jax.tree.leaves(trained)):
-            if path == following or _role_of(leaf) is not _Role.PARAMETER:
+        for keys, variable in jax.tree.leaves_with_path(trained, is_variable):
+            path, held = _as_path(keys), jax.tree.leaves(variable)
+            if len(held) > 1 or any(_role_of(leaf) is not _Role.PARAMETER for leaf in held):
                 raise errors.ArgumentTypeError(
                     f"Each parameter must be one real or complex array, and {show(path)} is not, at "
                     f"{errors.source_line()}. Hold it in another kind of variable."
@@ -137,7 +201,7 @@ def split(model: Any, wrt: Any = None) -> Parts:
             )
     leaves, structure = jax.tree.flatten(tree)
     params, rest = ([x for x, own in zip(leaves, roles) if own is role] for role in _Role)
-    return Parts(params, rest, is_module, structure, tuple(zip(paths, roles)))
+    return Parts(params, rest, is_module, structure, tuple(zip(paths, roles)), tuple(map(type, roles)))
 
 
 def real_vector(arrays: Sequence[jax.Array]) -> jax.Array:

@@ -1,7 +1,6 @@
 """The exact natural gradient: Gauss-Newton, stochastic reconfiguration and SPRING."""
 
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,24 +19,6 @@ def _scalar(name: str, value: jax.typing.ArrayLike, least: float, wanted: str) -
     if not fits or not (isinstance(value, jax.core.Tracer) or least <= np.asarray(value) < np.inf):
         raise errors.ArgumentValueError(f"`{name}` is {value!r} at {errors.source_line()}. Pass {wanted}.")
     return jnp.asarray(value)
-
-
-def _as_terms(
-    fn: Any, batch: Any, targets: Any
-) -> tuple[Sequence[SampleFunction], Sequence[Any], Sequence[Any]]:
-    if callable(fn):
-        return [fn], [batch], [targets]
-    if not isinstance(fn, (tuple, list)) or not fn or not all(map(callable, fn)):
-        raise errors.ArgumentTypeError(
-            f"`fn` is {fn!r} at {errors.source_line()}. Pass a function, or a tuple of functions."
-        )
-    targets = [None] * len(fn) if targets is None else targets
-    if not all(isinstance(x, (tuple, list)) and len(x) == len(fn) for x in (batch, targets)):
-        raise errors.ArgumentValueError(
-            f"`fn` has {len(fn)} functions at {errors.source_line()}. Give `batch`, and `targets` if there "
-            "are any, as tuples with an entry for each."
-        )
-    return fn, batch, targets
 
 
 def _residual(fn: SampleFunction, parts: Parts, batch: Any, targets: Any) -> least_squares.Residual:
@@ -61,9 +42,9 @@ def _residual(fn: SampleFunction, parts: Parts, batch: Any, targets: Any) -> lea
 
 
 def _start(parts: Parts, previous: Any, momentum: jax.Array) -> least_squares.Step:
-    given, start = models.by_name(previous), {}
-    for i, (name, param) in enumerate(zip(map(models.show, parts.paths), parts.params)):
-        last = given.get(name)
+    given, start = models.by_key(previous), {}
+    for i, (path, param) in enumerate(zip(parts.paths, parts.params)):
+        last, name = given.get(models.key_of(path)), models.show(path)
         if last is None or jnp.shape(last) != param.shape or jnp.iscomplexobj(last) > jnp.iscomplexobj(param):
             raise errors.ArgumentValueError(
                 f"`previous` does not match the parameters at {name}, at {errors.source_line()}. Pass what "
@@ -74,6 +55,7 @@ def _start(parts: Parts, previous: Any, momentum: jax.Array) -> least_squares.St
     return start
 
 
+@models.implicit_promotion()
 def natural_gradient(
     fn: SampleFunction | tuple[SampleFunction, ...],
     params: Any,
@@ -119,7 +101,8 @@ def natural_gradient(
         >>> print(f"{1.0 - step['slope']:.3f}")
         3.000
     """
-    fns, batch, targets = _as_terms(fn, batch, targets)
+    fns = list(fn) if models.is_tuple_of_terms(fn) else [fn]
+    batch, targets = models.for_each_term(fn, "batch", batch), models.for_each_term(fn, "targets", targets)
     damping = _scalar("damping", damping, 0, "a finite number that is not negative, such as 1e-3")
     momentum = _scalar("momentum", momentum, -np.finfo(float).max, "a finite number, such as 0.9")
     if memory_limit is not None and not (

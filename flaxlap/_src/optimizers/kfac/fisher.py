@@ -1,5 +1,6 @@
 """Chooses the blocks of F = mean_i Re(J_i^H J_i), and measures them on a batch."""
 
+import collections
 import dataclasses
 import math
 import warnings
@@ -17,7 +18,7 @@ from flaxlap._src.optimizers.layers import finder, rows
 from flaxlap._src.optimizers.layers.blocks import Block, Shape
 from flaxlap._src.optimizers.layers.finder import Layer, Use
 from flaxlap._src.optimizers.layers.graph import Graph
-from flaxlap._src.optimizers.models import Parts, Path, SampleFunction, show
+from flaxlap._src.optimizers.models import Parts, Path, SampleFunction, Terms, key_of, show
 
 _GENERIC_SHARE_TO_WARN_OF = 0.2
 # A factor of a higher order than this may have only so many times the entries of its kernel.
@@ -44,7 +45,7 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
 class Layout:
     """The parameters in the order of their leaves, and their blocks. It holds no array."""
 
-    fn: SampleFunction | None
+    fn: Terms | None
     paths: tuple[Path, ...]
     shapes: tuple[Shape, ...]
     dtypes: tuple[np.dtype, ...]  # of the steps: at least 32 bits
@@ -66,20 +67,19 @@ class Layout:
 
     def places(self, tree: Any, parts: Parts) -> list[int]:
         """Which leaf of `tree` belongs to each parameter. It may also have the model's other leaves."""
-        places = {show(path): i for i, path in enumerate(models.leaf_paths(tree))}
-        leaves, names = jax.tree.leaves(tree), [*map(show, self.paths)]
-        odd = [
-            n
-            for n, shape in zip(names, self.shapes)
-            if n not in places or jnp.shape(leaves[places[n]]) != shape
-        ]
-        odd += sorted(places.keys() - {*names, *map(show, parts.other_paths)})
+        places = {key_of(path): i for i, path in enumerate(models.leaf_paths(tree))}
+        leaves, keys = jax.tree.leaves(tree), [*map(key_of, self.paths)]
+        odd = []
+        for key, shape in zip(keys, self.shapes):
+            if key not in places or jnp.shape(leaves[places[key]]) != shape:
+                odd.append(show(key))
+        odd += sorted(map(show, places.keys() - {*keys, *map(key_of, parts.other_paths)}))
         if odd:
             raise errors.ArgumentValueError(
                 f"The arrays given to K-FAC at {errors.source_line()} do not match the model's parameters at "
                 f"{', '.join(odd)}. Take gradients by all of them: with `nnx.grad`, by what `wrt` selects."
             )
-        return [places[name] for name in names]
+        return [places[key] for key in keys]
 
     def to_matrices(self, block: Block, arrays: Mapping[int, jax.Array]) -> jax.Array:
         """[*stack, in, out], with the bias as a last row."""
@@ -130,11 +130,20 @@ def _layers(
     return graph, layers, refused
 
 
-def find_layout(parts: Parts, batch: Any, fn: SampleFunction | None) -> Layout:
-    batches.size_of(batch)
+def _all_terms(fn: Terms | None) -> SampleFunction | None:
+    """One function that evaluates every term, each on a sample of its own. Its layers suit them all."""
+    if fn is None or callable(fn):
+        return fn
+    return lambda model, samples: [term(model, sample) for term, sample in zip(fn, samples)]
+
+
+def find_layout(parts: Parts, batch: Any, fn: Terms | None) -> Layout:
+    for own in models.for_each_term(fn, "batch", batch):
+        batches.size_of(own)
+    fn = tuple(fn) if isinstance(fn, list) else fn  # A layout is hashed.
     abstract = lambda x, skip=0: jax.ShapeDtypeStruct(jnp.shape(x)[skip:], jax.typeof(x).dtype)
     sample = jax.tree.map(lambda x: abstract(x, 1), batch)
-    graph, layers, reasons = _layers(fn, jax.tree.map(abstract, parts), sample)
+    graph, layers, reasons = _layers(_all_terms(fn), jax.tree.map(abstract, parts), sample)
     kronecker = tuple(layer.block for layer in layers)
     kinds = {i: block.kind for block in kronecker for i in (block.kernel, block.bias)}
     for value, i in graph.params.items():
@@ -154,7 +163,8 @@ def find_layout(parts: Parts, batch: Any, fn: SampleFunction | None) -> Layout:
     )
 
 
-def blocks(params: Any, batch: Any, *, fn: SampleFunction | None = None) -> dict[Path, str]:
+@models.implicit_promotion()
+def blocks(params: Any, batch: Any, *, fn: Terms | None = None) -> dict[Path, str]:
     """The kind of block that K-FAC gives each parameter: dense, conv, embed, scale_and_shift or generic.
 
     It only traces `fn`. The arguments are those of `scale_by_kfac`.
@@ -219,16 +229,57 @@ def _samples_at_once(graph: Graph, layers: Sequence[Layer], gradients: int, outp
     return max(1, budget // max(1, cost * outputs))
 
 
+def _fitted(layout: Layout, graph: Graph, layers: Sequence[Layer]) -> list[Layer]:
+    """One term's layers, with the blocks that all terms share. Kernels that it never reads are left out."""
+    found = {layer.block.kernel: layer for layer in layers}
+    fitted = []
+    for block in layout.kronecker:
+        own = found.get(block.kernel)
+        if own is not None and dataclasses.replace(own.block, bias=block.bias) == block:
+            fitted.append(dataclasses.replace(own, block=block))
+        elif graph.body.arguments[block.kernel].readers and block.kind != "embed":
+            fitted.append(Layer(block, [], loose=True, exact=False))
+    return fitted
+
+
 def _measure(layout: Layout, parts: Parts, batch: Any) -> tuple[list[Moments], list[jax.Array]]:
-    local = batches.localizer((parts, batch))
-    (parts, batch), size = local((parts, batch)), batches.size_of(batch)
-    graph, layers, _ = _layers(layout.fn, parts, jax.tree.map(lambda x: x[0], batch))
-    if odd := {layer.block for layer in layers} ^ {*layout.kronecker}:
+    """The sums over the terms of their means over this device's samples."""
+    parts, batch = batches.localizer((parts, batch))((parts, batch))
+    term_batches = models.for_each_term(layout.fn, "batch", batch)
+    for own in term_batches:
+        batches.size_of(own)
+    sample = jax.tree.map(lambda x: x[0], batch)
+    graph, layers, _ = _layers(_all_terms(layout.fn), parts, sample)
+    changed = {layer.block for layer in layers} ^ {*layout.kronecker}
+    if changed:
+        path = layout.paths[min(block.kernel for block in changed)]
         raise errors.ArgumentValueError(
-            f"At {errors.source_line()} the model uses {show(layout.paths[min(b.kernel for b in odd)])} in "
-            "another way than when K-FAC was built. Build the optimizer with the model in the mode in which "
-            "it trains."
+            f"At {errors.source_line()} the model uses {show(path)} in another way than when K-FAC was "
+            "built. Build the optimizer with the model in the mode in which it trains."
         )
+    if not isinstance(layout.fn, tuple):
+        return _measure_term(layout, parts, graph, layers, batch)
+    moments_by_block = collections.defaultdict(list)
+    diagonals_by_term = []
+    for fn, own_batch, own_sample in zip(layout.fn, term_batches, sample):
+        graph, layers, _ = _layers(fn, parts, own_sample)
+        layers = _fitted(layout, graph, layers)
+        moments, diagonals = _measure_term(layout, parts, graph, layers, own_batch)
+        diagonals_by_term.append(diagonals)
+        for layer, own in zip(layers, moments):
+            moments_by_block[layer.block].append(own)
+    return [_total(moments_by_block[block]) for block in layout.kronecker], _total(diagonals_by_term)
+
+
+def _total(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda first, *others: sum(others, first), *trees)
+
+
+def _measure_term(
+    layout: Layout, parts: Parts, graph: Graph, layers: Sequence[Layer], batch: Any
+) -> tuple[list[Moments], list[jax.Array]]:
+    """The moments of each of `layers`, and each diagonal block, as means over the batch."""
+    local, size = batches.localizer((parts, batch)), batches.size_of(batch)
     others = layout.diagonal + [layer.block.kernel for layer in layers if layer.loose]
     results = graph.result.aval.size
     groups = -(-results // _OUTPUTS_AT_ONCE)

@@ -32,9 +32,8 @@ def _factors(block: Block, diagonal: jax.Array) -> Entry:
     }
 
 
-def migrate(
-    saved: Any, params: Any, batch: Any, *, fn: models.SampleFunction | None = None, wrt: Any = None
-) -> State:
+@models.implicit_promotion()
+def migrate(saved: Any, params: Any, batch: Any, *, fn: models.Terms | None = None, wrt: Any = None) -> State:
     """A stored K-FAC state, fitted to the blocks that these arguments of `scale_by_kfac` give.
 
     Counters, momentum and unchanged blocks are kept bit for bit. A diagonal block that is now a Kronecker
@@ -55,9 +54,9 @@ def migrate(
         7 (3, 3)
     """
     layout = fisher.find_layout(models.split(params, wrt), batch, fn)
-    stored = {name: jnp.asarray(x) for name, x in models.by_name(saved).items()}
-    if "step/value" in stored:  # Orbax keeps an NNX Variable as a dict
-        stored = {name.removesuffix("/value"): x for name, x in stored.items()}
+    stored = {key: jnp.asarray(x) for key, x in models.by_key(saved).items()}
+    if ("step", "value") in stored:  # Orbax keeps an NNX Variable as a dict
+        stored = {key[:-1] if key[-1] == "value" else key: x for key, x in stored.items()}
     fresh = jax.eval_shape(lambda: preconditioner.initial_state(layout, 0.0))
 
     def need(x: jax.Array | None, name: str) -> jax.Array:
@@ -69,8 +68,8 @@ def migrate(
         return x
 
     def entry(i: int) -> Entry:
-        prefix = models.show(("curvature", *layout.paths[i]))
-        return {name.rpartition("/")[2]: x for name, x in stored.items() if name.rpartition("/")[0] == prefix}
+        prefix = models.key_of(("curvature", *layout.paths[i]))
+        return {key[-1]: x for key, x in stored.items() if key[:-1] == prefix}
 
     def diagonal(i: int) -> jax.Array:
         path, shape = layout.paths[i], layout.shapes[i]
@@ -82,7 +81,7 @@ def migrate(
             return jnp.full(shape, g[0].mean())
         return need(_diagonal(entry(i), shape), models.show(path))
 
-    state: State = {name: need(stored.get(name), name) for name in ("step", "skipped", "weight")}
+    state: State = {name: need(stored.get((name,)), name) for name in ("step", "skipped", "weight")}
     entries = {i: {"diagonal": diagonal(i)} for i in layout.diagonal}
     for block in layout.kronecker:
         old, like = (
@@ -102,9 +101,8 @@ def migrate(
         entries[block.kernel] = new | preconditioner.decompose(block, new)
     state["curvature"] = preconditioner.nest(layout, entries)
     state = jax.tree.map(lambda x, like: x.astype(like.dtype), state, fresh)
-    if any(name.startswith("velocity") for name in stored):
-        names = [models.show(("velocity", *path)) for path in layout.paths]
-        state["velocity"] = preconditioner.nest(
-            layout, {i: need(stored.get(n), n) for i, n in enumerate(names)}
-        )
+    if any(key[0] == "velocity" for key in stored):
+        keys = [models.key_of(("velocity", *path)) for path in layout.paths]
+        velocities = {i: need(stored.get(key), models.show(key)) for i, key in enumerate(keys)}
+        state["velocity"] = preconditioner.nest(layout, velocities)
     return state

@@ -13,7 +13,7 @@ from flaxlap._src.optimizers import batches, models
 from flaxlap._src.optimizers.kfac import fisher
 from flaxlap._src.optimizers.kfac import preconditioner as _preconditioner
 from flaxlap._src.optimizers.kfac.preconditioner import Preconditioner, Schedule, State, at_step, checked
-from flaxlap._src.optimizers.models import Parts, Path, SampleFunction, is_variable, show
+from flaxlap._src.optimizers.models import Parts, Path, Terms, is_variable, show
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,16 @@ class _Settings:
     learning_rate: Schedule
     norm_constraint: Schedule | None
     momentum: Schedule
+
+
+def _hashable(setting: Any) -> Any:
+    """A setting as a Python number or a schedule, since NNX holds the settings as a static attribute."""
+    if isinstance(setting, jax.core.Tracer):
+        raise errors.ArgumentValueError(
+            f"`Optimizer` got a traced setting at {errors.source_line()}. Pass a number or a function of the "
+            "step, or use `flaxlap.kfac.scale_by_kfac`, whose settings may be traced."
+        )
+    return setting.item() if isinstance(setting, jax.Array) else setting
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -35,11 +45,7 @@ def _step(
     direction, new = preconditioner.apply(state, parts, grads, batch)
     rate = now(settings.learning_rate)
     if settings.norm_constraint is not None:
-        # For d = (F + damping)^-1 g, the squared norm d^T (F + damping) d is d^T g.
-        square = sum((d.conj() * g).real.sum().astype(rate.dtype) for d, g in zip(direction, grads))
-        limit = now(settings.norm_constraint)
-        shrunk = jnp.where(rate**2 * square <= limit, rate, jnp.sign(rate) * jnp.sqrt(limit / square))
-        rate = jnp.where(jnp.isfinite(square), shrunk, jnp.nan)
+        rate = _preconditioner.constrained(rate, direction, grads, now(settings.norm_constraint))
     steps = [-rate.astype(d.dtype) * d for d in direction]
     if "velocity" in state:
         last = (_preconditioner.entry_at(state["velocity"], path) for path in preconditioner.layout.paths)
@@ -65,7 +71,8 @@ class Optimizer(nnx.Pytree):
         norm_constraint: The step is scaled down until `step^T (F + damping) step` is at most this
             number or schedule.
         momentum: This share of the last move is added to the step, after the constraint. Or a schedule.
-        fn: `fn(model, sample)`, real or complex. By default `model(sample)`.
+        fn: `fn(model, sample)`, real or complex. By default `model(sample)`. If it is a tuple of
+            functions, each batch is a tuple too, and F is the sum of theirs.
         wrt: The NNX filter of the variables to train.
         axis_name: The axis of a `shard_map` over which curvature and gradients are averaged.
         curvature_ema: The decay of the moving average of F. With 0, F comes from the last batch alone.
@@ -94,6 +101,7 @@ class Optimizer(nnx.Pytree):
     step: nnx.Variable
     skipped: nnx.Variable
 
+    @models.implicit_promotion()
     def __init__(
         self,
         model: nnx.Module,
@@ -103,7 +111,7 @@ class Optimizer(nnx.Pytree):
         damping: Schedule,
         norm_constraint: Schedule | None = None,
         momentum: Schedule = 0.0,
-        fn: SampleFunction | None = None,
+        fn: Terms | None = None,
         wrt: nnx.filterlib.Filter = nnx.Param,
         axis_name: batches.AxisName = None,
         curvature_ema: float = 0.95,
@@ -120,12 +128,13 @@ class Optimizer(nnx.Pytree):
         preconditioner = Preconditioner(
             layout, damping, curvature_ema, inverse_update_period, identity_init, factored_damping, axis_name
         )
+        preconditioner = jax.tree.map(_hashable, preconditioner.checked())
         self._wrt = nnx.static(nnx.filterlib.to_predicate(wrt))
         self._settings = _Settings(
             preconditioner,
-            checked("learning_rate", learning_rate),
-            None if norm_constraint is None else checked("norm_constraint", norm_constraint),
-            checked("momentum", momentum, below=1),
+            _hashable(checked("learning_rate", learning_rate)),
+            None if norm_constraint is None else _hashable(checked("norm_constraint", norm_constraint)),
+            _hashable(checked("momentum", momentum, below=1)),
         )
         state = preconditioner.init()
         if self._settings.momentum:
@@ -143,6 +152,7 @@ class Optimizer(nnx.Pytree):
         layout = self._settings.preconditioner.layout
         return dict(zip(layout.paths, layout.kinds))
 
+    @models.implicit_promotion()
     def update(self, model: nnx.Module, grads: Any, batch: Any) -> None:
         """Adds `batch` to the estimate of F, and moves the parameters of `model` in place."""
         layout, parts = self._settings.preconditioner.layout, models.split(model, self._wrt)

@@ -20,22 +20,44 @@ from flaxlap._src.optimizers.layers.blocks import Block
 from flaxlap._src.optimizers.models import Parts, Path, show
 from flaxlap.kfac._kfac_jax import utils
 
-Schedule = float | Callable[[jax.Array], Any]
+Schedule = float | jax.Array | Callable[[jax.Array], Any]
 State = dict[str, Any]  # as docs/kfac.md sets it out; checkpoints depend on it
 Entry = dict[str, jax.Array]
 
 
 def checked(name: str, value: Any, *, below: float = math.inf, schedule: bool = True) -> Any:
-    """A setting as a hashable number in [0, below), or as the schedule that it is."""
+    """A setting that is a schedule, a float or a JAX scalar. A known number must be in [0, below)."""
     if schedule and callable(value):
         return value
-    concrete = hasattr(value, "__float__") and not isinstance(value, jax.core.Tracer) and jnp.ndim(value) == 0
-    if not (concrete and 0 <= float(value) < below):
+    is_number = hasattr(value, "__float__") and jnp.ndim(value) == 0 and not jnp.iscomplexobj(value)
+    if not (is_number and (isinstance(value, jax.core.Tracer) or 0 <= float(value) < below)):
         raise errors.ArgumentValueError(
             f"K-FAC got `{name}={value!r}` at {errors.source_line()}. Pass a number in [0, {below})"
             + (", or a function of the step." if schedule else ".")
         )
-    return float(value)
+    return value if isinstance(value, jax.Array) else float(value)
+
+
+def _checked_period(period: Any) -> int | jax.Array:
+    is_whole = isinstance(period, numbers.Integral)
+    if isinstance(period, jax.Array):
+        is_whole = period.ndim == 0 and jnp.issubdtype(period.dtype, jnp.integer)
+    if not (is_whole and (isinstance(period, jax.core.Tracer) or period >= 1)):
+        raise errors.ArgumentValueError(
+            f"K-FAC got `inverse_update_period={period!r}` at {errors.source_line()}. Pass a whole "
+            "number of steps, at least 1."
+        )
+    return period if isinstance(period, jax.Array) else int(period)
+
+
+def constrained(
+    rate: jax.Array, direction: Sequence[jax.Array], grads: Sequence[jax.Array], limit: jax.Array
+) -> jax.Array:
+    """Shrinks the rate until the step s = rate * direction has s^T (F + damping) s at most `limit`."""
+    # For d = (F + damping)^-1 g, the squared norm d^T (F + damping) d is d^T g.
+    square = sum((d.conj() * g).real.sum().astype(rate.dtype) for d, g in zip(direction, grads))
+    shrunk = jnp.where(rate**2 * square <= limit, rate, jnp.sign(rate) * jnp.sqrt(limit / square))
+    return jnp.where(jnp.isfinite(square), shrunk, jnp.nan)
 
 
 def at_step(schedule: Schedule, step: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -137,26 +159,38 @@ def _solve(entry: Entry, v: jax.Array, damping: jax.Array, factored: bool) -> ja
         return solved if left is None else left @ solved
 
 
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class Preconditioner:
+    """As a pytree, its leaves are the settings that are arrays. They may be traced or may change."""
+
     layout: Layout
     damping: Schedule
-    curvature_ema: float
-    inverse_update_period: int
+    curvature_ema: float | jax.Array
+    inverse_update_period: int | jax.Array
     identity_init: bool
     factored_damping: bool
     axis_name: batches.AxisName
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "damping", checked("damping", self.damping))
-        _check_first_damping(self.damping, min(map(real_dtype, self.layout.dtypes)))
-        ema = checked("curvature_ema", self.curvature_ema, below=1, schedule=False)
-        object.__setattr__(self, "curvature_ema", ema)
-        if not isinstance(period := self.inverse_update_period, numbers.Integral) or period < 1:
-            raise errors.ArgumentValueError(
-                f"K-FAC got `inverse_update_period={period!r}` at {errors.source_line()}. Pass a whole "
-                "number of steps, at least 1."
-            )
+    def tree_flatten(self) -> tuple[list[dict[str, jax.Array]], "Preconditioner"]:
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, jax.Array)}
+        blanks: dict[str, Any] = dict.fromkeys(arrays)
+        return [arrays], dataclasses.replace(self, **blanks)
+
+    @classmethod
+    def tree_unflatten(cls, static: "Preconditioner", children: Sequence[Any]) -> "Preconditioner":
+        return dataclasses.replace(static, **children[0])
+
+    def checked(self) -> "Preconditioner":
+        """The same settings in their plain forms. It raises if the user has given a bad one."""
+        damping = checked("damping", self.damping)
+        _check_first_damping(damping, min(map(real_dtype, self.layout.dtypes)))
+        return dataclasses.replace(
+            self,
+            damping=damping,
+            curvature_ema=checked("curvature_ema", self.curvature_ema, below=1, schedule=False),
+            inverse_update_period=_checked_period(self.inverse_update_period),
+        )
 
     @property
     def dtype(self) -> np.dtype:
@@ -170,7 +204,7 @@ class Preconditioner:
         moments, diagonals = fisher.measure(layout, parts, batch, self.axis_name)
         measured = {block.kernel: own._asdict() for block, own in zip(layout.kronecker, moments)}
         measured |= {i: {"diagonal": own} for i, own in zip(layout.diagonal, diagonals)}
-        weight = self.curvature_ema * state["weight"] + (1 - self.curvature_ema)
+        weight = (self.curvature_ema * state["weight"] + (1 - self.curvature_ema)).astype(self.dtype)
         entries = {}
         for i, new in measured.items():
             old = entry_at(state["curvature"], layout.paths[i])
@@ -190,7 +224,8 @@ class Preconditioner:
             return entries | {b.kernel: entries[b.kernel] | decompose(b, entries[b.kernel]) for b in blocks}
 
         period = self.inverse_update_period
-        current = refreshed() if period == 1 else lax.cond(step % period == 0, refreshed, lambda: entries)
+        always = isinstance(period, int) and period == 1
+        current = refreshed() if always else lax.cond(step % period == 0, refreshed, lambda: entries)
         damping = {dtype: at_step(self.damping, step, real_dtype(dtype)) for dtype in layout.dtypes}
         # The NaN has the step skipped.
         damping = {dtype: jnp.where(own > 0, own, jnp.nan) for dtype, own in damping.items()}

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -131,15 +132,50 @@ def _use(block: Block, candidate: _Candidate) -> Use | None:
     return None
 
 
+def _same_number(first: Value, second: Value) -> bool:
+    """Whether two values are sure to be equal: they are one, or the same operations make them of one."""
+    pending, compared = [(first, second)], set()
+    while pending:
+        a, b = pair = pending.pop()
+        if a is b or pair in compared:
+            continue
+        compared.add(pair)
+        if a.aval != b.aval:
+            return False
+        if a.node is None or b.node is None:
+            if not (_is_concrete(a) and _is_concrete(b)):
+                return False
+            if np.asarray(a.constant).tobytes() != np.asarray(b.constant).tobytes():
+                return False
+        elif _same_operation(a.node, b.node) and a.node.outputs.index(a) == b.node.outputs.index(b):
+            pending += zip(a.node.inputs, b.node.inputs)
+        else:
+            return False
+    return True
+
+
+def _is_concrete(value: Value) -> bool:
+    is_array = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
+    return is_array and not jax.dtypes.issubdtype(value.aval.dtype, jax.dtypes.extended)
+
+
+def _same_operation(a: Node, b: Node) -> bool:
+    if a.bodies or a.eqn.effects or len(a.inputs) != len(b.inputs):
+        return False
+    return (a.name, a.eqn.primitive, a.eqn.params) == (b.name, b.eqn.primitive, b.eqn.params)
+
+
 def _is_last_row(block: Block, use: Use, bias: View) -> bool:
-    """Whether the bias is laid out as [*stack, out]."""
+    """Whether the bias is laid out as [*stack, out], and is picked from the stack as the kernel is."""
     outs = block.sizes[1]
-    return (
-        bias.source.aval.size == math.prod(block.stack) * outs
-        and (bias.source.aval.dtype.kind == "c") == (use.view.source.aval.dtype.kind == "c")
-        and np.array_equal(bias.places, use.slots[:, None] * outs + use.outs)
-        and [table.tolist() for _, table in bias.shifts] == [(t * outs).tolist() for _, t in use.slot_shifts]
-    )
+    if bias.source.aval.size != math.prod(block.stack) * outs or len(bias.shifts) != len(use.slot_shifts):
+        return False
+    if (bias.source.aval.dtype.kind == "c") != (use.view.source.aval.dtype.kind == "c"):
+        return False
+    for (bias_index, bias_table), (kernel_index, slot_table) in zip(bias.shifts, use.slot_shifts):
+        if not (np.array_equal(bias_table, slot_table * outs) and _same_number(bias_index, kernel_index)):
+            return False
+    return np.array_equal(bias.places, use.slots[:, None] * outs + use.outs)
 
 
 def _layer(graph: Graph, kernel: int, candidates: Sequence[_Candidate]) -> Layer | None:
