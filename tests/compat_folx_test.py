@@ -84,7 +84,60 @@ def test_each_name_of_folx_works_or_names_our_way(theirs):
             getattr(ours, name)
 
 
-def test_a_result_is_refused_as_an_input():
-    run = ours.forward_laplacian(jnp.sin)
-    with pytest.raises(flaxlap.Error, match="already carries derivatives"):
-        run(run(jnp.ones(2)))
+COMPLEX = normal(1, 2) + 1j * normal(2, 2)
+
+
+@pytest.mark.parametrize(
+    "fn, args, options",
+    [
+        (lambda x, n: x**2 * n + jnp.sin(n), (W[0], np.arange(3)), {}),
+        (lambda n: jnp.sin(n), (3,), {}),
+        (lambda x, z: (jnp.sin(x) * z**3, z * z.conj()), (W[:, 0], COMPLEX), {}),
+        (lambda z: z**3, (COMPLEX,), {"weights": 1 + 2j}),
+        (lambda pair: jnp.sin(pair[0] * pair[1]), ((W[0], W[1]),), {"weights": (2.0, 0.5)}),
+    ],
+)
+def test_integer_and_complex_arguments(theirs, fn, args, options):
+    assert_same(ours.forward_laplacian(fn)(*args, **options), theirs.forward_laplacian(fn)(*args, **options))
+
+
+def test_an_index_a_mask_and_a_key_are_constants():
+    def fn(x, index, mask, key):
+        return jnp.where(mask, x[index] ** 2, jax.random.normal(key, dtype=x.dtype))
+
+    found = ours.forward_laplacian(fn)(np.float32([1, 3]), 1, True, jax.random.key(0))
+    assert_same(found, [np.float32(9), np.float32([0, 6, 0, 0, 0]), np.float32(2)])
+
+
+def test_results_have_the_attributes_of_folx(theirs):
+    found, expected = (folx.forward_laplacian(lambda x: jnp.exp(1j * x**2))(W) for folx in (ours, theirs))
+    # These fail in folx too where the Jacobian is dense.
+    only_sparse = {"sparse", "sparse_jacobian", "materialize_for_idx", "get_index_mask"}
+    calls = dict(astype=[np.complex64], conj=[], construct_jac_for=[np.array([4, 1])], from_dense=[W])
+    for a, b in [(found, expected), (found.jacobian, expected.jacobian)]:
+        for name in set(dir(b)) - set(dir(())) - only_sparse:
+            if not name.startswith("_"):
+                pair = [getattr(x, name)(*calls[name]) if name in calls else getattr(x, name) for x in (a, b)]
+                if name == "dtype":
+                    assert pair[0] == pair[1]
+                else:
+                    assert_same(*map(jax.tree.leaves, pair))
+    assert_same(found.real.astype(int), expected.real.astype(int))
+    assert_same((found.jacobian + found.jacobian).data, 2 * expected.dense_jacobian)
+
+
+def test_a_result_is_taken_as_an_input(theirs):
+    def run(folx):
+        first = folx.forward_laplacian(lambda x: jnp.sin(x @ W))(W[:, 0])
+        return folx.forward_laplacian(lambda y, scale: jnp.exp(scale * y).prod())(first, W[0])
+
+    assert_same(run(ours), run(theirs))
+
+
+def test_a_result_that_the_batch_shares(theirs):
+    def run(folx, size, out_axes):
+        return folx.batched_vmap(lambda w, x: (w * x, 2 * w), size, (None, 0), out_axes)(W[0], W.T[:, 0])
+
+    assert_same(run(ours, 2, (1, None)), run(theirs, 3, (1, None)))
+    with pytest.raises(ValueError, match="out_axes"):
+        run(ours, 2, None)

@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import flaxlap
 from flaxlap._src import errors
+from flaxlap.compat import _folx_arguments
+from flaxlap.compat._folx_results import Jacobian as _Jacobian  # pickles hold these two names
+from flaxlap.compat._folx_results import Result as _Result
 
 __all__ = ["ForwardLaplacianOperator", "batched_vmap", "forward_laplacian"]
 
@@ -27,37 +30,14 @@ _OUR_WAY = {
 }
 
 
-class _Jacobian(NamedTuple):
-    data: jax.Array  # the flat input's axis comes first
-
-    @property
-    def dense_array(self) -> jax.Array:
-        return self.data
+def _as_result(x: jax.Array, blocks: list[jax.Array], laplacian: jax.Array) -> _Result:
+    """Joins one output's Jacobians by each argument, with the axis of all inputs first."""
+    columns = [block.reshape(*x.shape, math.prod(block.shape[x.ndim :])) for block in blocks]
+    return _Result(x, _Jacobian(jnp.moveaxis(jnp.concatenate(columns, -1), -1, 0)), laplacian)
 
 
-class _Result(NamedTuple):
-    x: jax.Array
-    jacobian: _Jacobian
-    laplacian: jax.Array
-
-    @property
-    def dense_jacobian(self) -> jax.Array:
-        return self.jacobian.data
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.x.shape
-
-    @property
-    def ndim(self) -> int:
-        return self.x.ndim
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.x.dtype
-
-
-def _results(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _results(fn: Callable[[Any], Any], coordinates: Any) -> Any:
+    """Differentiates `fn`. As in folx, an output that does not vary stays a plain array."""
     varies: dict[int, bool] = {}
 
     @flaxlap.custom_laplacian
@@ -69,20 +49,17 @@ def _results(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         varies.update(enumerate(map(flaxlap.jets.is_jet, leaves)))
         return leaves
 
-    def watched_fn(args: tuple[Any, ...]) -> Any:
-        leaves, tree = jax.tree.flatten(fn(*args))
+    def watched_fn(coordinates: Any) -> Any:
+        leaves, tree = jax.tree.flatten(fn(coordinates))
         return tree.unflatten(watched(*map(jnp.asarray, leaves)))
 
-    def result(x: jax.Array, blocks: Any, laplacian: jax.Array) -> _Result:
-        rows = [block.reshape(*x.shape, np.prod(block.shape[x.ndim :], dtype=int)) for block in blocks]
-        return _Result(x, _Jacobian(jnp.moveaxis(jnp.concatenate(rows, -1), -1, 0)), laplacian)
-
-    jet = flaxlap.forward_laplacian(watched_fn)(args)
-    tree = jax.tree.structure(jet.value)
-    return tree.unflatten(
-        result(x, jax.tree.leaves(blocks), laplacian) if varies.get(i) else x
-        for i, (x, blocks, laplacian) in enumerate(zip(*map(tree.flatten_up_to, jet)))
-    )
+    jet = flaxlap.forward_laplacian(watched_fn)(coordinates)
+    values, tree = jax.tree.flatten(jet.value)
+    jacobians, laplacians = tree.flatten_up_to(jet.jacobian), tree.flatten_up_to(jet.laplacian)
+    results = []
+    for i, value in enumerate(values):
+        results.append(_as_result(value, jacobians[i], laplacians[i]) if varies.get(i) else value)
+    return tree.unflatten(results)
 
 
 def forward_laplacian(
@@ -93,6 +70,9 @@ def forward_laplacian(
     Each output that depends on them has `.x`, `.jacobian.dense_array` and `.laplacian`, and any other is a
     plain array. The keyword `weights` scales each input's derivative. The threshold is ignored.
 
+    Integers are differentiated as real numbers, and complex numbers along their real parts. If an argument
+    is itself a result, the derivatives are by that result's inputs, and plain arrays are constants.
+
     Example:
         >>> import jax.numpy as jnp
         >>> from flaxlap.compat import folx
@@ -102,19 +82,9 @@ def forward_laplacian(
     """
 
     def results(*args: Any, weights: Any = None, **kwargs: Any) -> Any:
-        has_jacobian = lambda node: hasattr(node, "dense_jacobian")
-        if any(map(has_jacobian, jax.tree.leaves(args, has_jacobian))):
-            raise errors.UnsupportedError(
-                f"An argument at {errors.source_line()} already carries derivatives. Compose the functions, "
-                "and give `forward_laplacian` the whole."
-            )
         call = functools.partial(fn, **kwargs)
-        if weights is None:
-            return _results(call, args)
-        scales = jax.tree.broadcast(weights, args)
-        move = lambda x, scale, step: x + jnp.asarray(scale, step.dtype) * step
-        moved = lambda *steps: call(*jax.tree.map(move, args, scales, steps))
-        return _results(moved, jax.tree.map(jnp.zeros_like, args))
+        coordinates, arguments_at = _folx_arguments.parametrise(call, args, weights)
+        return _results(lambda point: call(*arguments_at(point)), coordinates)
 
     return results if disable_jit else jax.jit(results)
 
@@ -124,9 +94,21 @@ def batched_vmap(
 ) -> Callable[..., Any]:
     """`flaxlap.chunked_vmap`, with `out_axes`. Keyword arguments are not mapped."""
 
+    def is_none(axis: Any) -> bool:
+        return axis is None
+
+    def placed(axis: int | None, results: Any) -> Any:
+        if axis is None:
+            return jax.tree.map(lambda result: result[0], results)
+        return jax.vmap(lambda row: row, out_axes=axis)(results)
+
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        out = flaxlap.chunked_vmap(functools.partial(fn, **kwargs), in_axes, chunk_size=max_batch_size)(*args)
-        return jax.vmap(lambda row: row, out_axes=out_axes)(out)
+        call = functools.partial(fn, **kwargs)
+        results = flaxlap.chunked_vmap(call, in_axes, chunk_size=max_batch_size)(*args)
+        if None in jax.tree.leaves(out_axes, is_leaf=is_none):
+            # JAX raises here if a result that is to have no batch axis differs between the samples.
+            jax.eval_shape(lambda: jax.vmap(call, in_axes, out_axes)(*args))
+        return jax.tree.map(placed, out_axes, results, is_leaf=is_none)
 
     return functools.update_wrapper(mapped, fn, updated=())
 
