@@ -46,6 +46,25 @@ def test_a_sign_and_a_log_of_flat_positions(phase):
         assert_close(jax.jit(kinetic)(r), expected)
 
 
+@pytest.mark.parametrize("form", ["log", "real sign", "one sign", "complex sign"])
+def test_a_vector_of_states(form):
+    k, r, masses = normal(0, 3, 3, 3), normal(1, 3, 3), np.array([1.0, 2.0, 5.0])
+
+    def log_psi(r):
+        angle, log = jnp.sum(k * r, (1, 2)), -jnp.sum(k**2 * r**2, (1, 2)) / 2
+        signs = {"real sign": jnp.sign(angle), "one sign": -1, "complex sign": jnp.exp(1j * angle)}
+        return log + 1j * angle if form == "log" else (signs[form], log)
+
+    gradient = -(k**2) * r + (1j * k if form in ("log", "complex sign") else 0)
+    expected = np.sum((k**2 - gradient**2) / (2 * masses[:, None]), (1, 2))
+    assert_close(jax.jit(kinetic_energy(log_psi, masses=masses))(r), expected)
+
+
+def test_a_bad_traced_mass_gives_nan():
+    energy = lambda mass: kinetic_energy(lambda r: r @ r, masses=mass)(np.ones(2))
+    assert np.isnan(jax.jit(energy)(-1.0))
+
+
 def test_an_angle_does_not_pass_for_a_sign():
     kinetic = kinetic_energy(lambda r: (r.sum(), r @ r))
     with pytest.raises(flaxlap.Error, match="phase angle"):
@@ -149,6 +168,17 @@ def test_casimir_penalises_higher_spins():
 def test_bad_traced_edges_give_nan(edge):
     energy = lambda edges: spin_energy(lambda u: jnp.log(u.sum()), exchange=1, edges=edges)(np.eye(2))
     assert np.isnan(jax.jit(energy)(np.array([edge])))
+
+
+@pytest.mark.parametrize("table", [np.roll(np.eye(3), 1, 1), np.tri(3, k=-1), np.ones((3, 3)), np.eye(1)])
+def test_a_traced_table_that_would_be_refused_gives_nan(table):
+    def energy(scale, table):
+        log_psi = lambda u: jnp.sum(jnp.log(u[:, 0] + scale * u[:, 1]))
+        return spin_energy(log_psi, exchange=table)(su2(0, len(table))[:, 0]).real
+
+    with pytest.raises(flaxlap.Error, match="triangles"):
+        energy(0.5, table)
+    assert np.isnan(jax.jit(jax.value_and_grad(energy))(0.5, table)).all()
 
 
 def test_hermite_polynomials_are_eigenfunctions_of_ornstein_uhlenbeck():
@@ -269,6 +299,6 @@ def test_bad_input_is_refused(operator, options, message):
 
 @pytest.mark.parametrize("operator", OPERATORS[:2])
 @pytest.mark.parametrize("log_psi", [jnp.sin, lambda x: (1.0, x), lambda x: (x, x.sum())])
-def test_log_psi_must_be_a_scalar(operator, log_psi):
+def test_log_psi_must_not_be_a_matrix(operator, log_psi):
     with pytest.raises(flaxlap.Error, match="scalar"):
         jax.eval_shape(operator(log_psi), np.ones((2, 2)))

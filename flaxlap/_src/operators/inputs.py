@@ -55,10 +55,21 @@ def for_each_leaf(name: str, value: Any, x: Any) -> list[Any]:
     return [real_array(name, part) for part in parts]
 
 
-def check_scalar(log_psi: Any) -> None:
-    if getattr(log_psi, "shape", None) != () or not jnp.issubdtype(log_psi.dtype, jnp.inexact):
-        raise errors.ArgumentValueError(
-            f"`log_psi` returned {jax.tree.map(jax.typeof, log_psi)} at {errors.source_line()}. Return one "
-            "real or complex scalar for one configuration; map over a batch with `flaxlap.chunked_vmap`, and "
-            "return a sign or other extras with `has_aux=True`."
-        )
+def nan_unless(is_valid: Any, x: jax.Array) -> jax.Array:
+    """Stands in for an error where the bad input is traced. A factor makes the gradients NaN as well."""
+    if not isinstance(is_valid, jax.core.Tracer) and np.all(is_valid):
+        return x
+    return x * jnp.where(is_valid, 1.0, np.nan).astype(x.dtype)
+
+
+def check_log_psi(log_psi: Any, *, may_be_vector: bool) -> None:
+    most_axes = 1 if may_be_vector else 0
+    is_array = isinstance(log_psi, (jax.Array, np.ndarray))
+    if is_array and log_psi.ndim <= most_axes and jnp.issubdtype(log_psi.dtype, jnp.inexact):
+        return
+    states = ", or a vector with one for each state" if may_be_vector else ""
+    raise errors.ArgumentValueError(
+        f"`log_psi` returned {jax.tree.map(jax.typeof, log_psi)} at {errors.source_line()}. For one "
+        f"configuration, return one real or complex scalar{states}. Map over a batch with "
+        "`flaxlap.chunked_vmap`, and return extras with `has_aux=True`."
+    )

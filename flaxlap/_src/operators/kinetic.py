@@ -33,37 +33,49 @@ def _inverse_masses(masses: Any, x: jax.Array) -> jax.Array:
         )
     check_masses(masses)
     inverse = 1 / jnp.asarray(masses, jnp.promote_types(x.dtype, jnp.float32))
+    inverse = inputs.nan_unless((masses > 0).all(), inverse)
     return inverse.reshape(masses.shape + (1,) * (x.ndim - masses.ndim)).astype(x.dtype)
 
 
 def _check_sign(sign: jax.Array, energy: jax.Array) -> jax.Array:
     """Keeps an angle, or a pair in the other order, from passing for a real sign."""
-    wrong = (sign != 1) & (sign != -1) & (sign != 0) & ~jnp.isnan(sign)
-    if not isinstance(wrong, jax.core.Tracer) and wrong:
+    is_sign = (sign == 1) | (sign == -1) | (sign == 0) | jnp.isnan(sign)
+    if not isinstance(is_sign, jax.core.Tracer) and not np.all(is_sign):
         raise errors.ArgumentValueError(
             f"`log_psi` returned the sign {sign} at {errors.source_line()}. Return `(sign, log)` in that "
-            "order, or `log + 1j * angle` for a phase angle."
+            "order, `log + 1j * angle` for a phase angle, or one stacked array for several states."
         )
-    return jnp.where(wrong, np.nan, energy)
+    return inputs.nan_unless(is_sign, energy)
 
 
-def _local_energy(jet: Jet, inverses: Sequence[jax.Array]) -> jax.Array:
-    """From the jet of log psi, or of (sign, log)."""
+def _is_sign_and_log(value: Any) -> bool:
+    """Says whether `log_psi` returned a pair with one sign for all states, or with one for each."""
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        return False
+    sign, log = value
+    return hasattr(sign, "shape") and hasattr(log, "shape") and sign.shape in ((), log.shape)
 
-    def inner(a: Jet, b: Jet) -> jax.Array:
-        gradients = zip(inverses, jax.tree.leaves(a.jacobian), jax.tree.leaves(b.jacobian))
-        return jnp.asarray(sum(jnp.sum(w * g * h) for w, g, h in gradients))
 
-    is_pair = isinstance(jet.value, (tuple, list)) and len(jet.value) == 2
-    if not (is_pair and getattr(jet.value[0], "shape", None) == ()):
-        inputs.check_scalar(jet.value)
-        return -(jet.laplacian + inner(jet, jet)) / 2
+def _gradient_product(a: Jet, b: Jet, inverse_masses: Sequence[jax.Array]) -> jax.Array:
+    """Returns sum_i grad_i a . grad_i b / m_i for each state."""
+    parts = []
+    for inverse, left, right in zip(inverse_masses, jax.tree.leaves(a.jacobian), jax.tree.leaves(b.jacobian)):
+        position_axes = range(-inverse.ndim, 0)
+        parts.append(jnp.sum(inverse * left * right, position_axes))
+    return functools.reduce(jnp.add, parts)
+
+
+def _local_energy(jet: Jet, inverse_masses: Sequence[jax.Array]) -> jax.Array:
+    """Computes the energy of each state from the jet of log psi, or of (sign, log)."""
+    if not _is_sign_and_log(jet.value):
+        inputs.check_log_psi(jet.value, may_be_vector=True)
+        return -(jet.laplacian + _gradient_product(jet, jet, inverse_masses)) / 2
     sign, log = (Jet(*parts) for parts in zip(*jet))
-    inputs.check_scalar(log.value)
-    energy = _local_energy(log, inverses)
+    energy = _local_energy(log, inverse_masses)
     if not jnp.iscomplexobj(sign.value):
         return _check_sign(sign.value, energy)
-    return energy - (sign.laplacian / 2 + inner(sign, log)) / sign.value
+    # A complex sign varies with the positions, so psi = sign * exp(log) needs the product rule.
+    return energy - (sign.laplacian / 2 + _gradient_product(sign, log, inverse_masses)) / sign.value
 
 
 def kinetic_energy(
@@ -81,7 +93,7 @@ def kinetic_energy(
     Args:
         log_psi: An `nnx.Module` or a function of one configuration that returns a scalar: log |psi| for a
             real psi, or the complex log psi. It may also return `(sign, log)`, as `jnp.linalg.slogdet`
-            does, with a sign that is 1, -1 or complex.
+            does, with a sign that is 1, -1 or complex. For several states, the log and the sign are vectors.
         argnums: The position of the argument that holds the particles' positions.
         masses: A scalar, or shape `(N,)` for positions of shape `(N, d)` or `(N * d,)`, or a pytree of
             these like the positions. By default all are 1.
@@ -89,7 +101,8 @@ def kinetic_energy(
         kernels: As for `flaxlap.forward_laplacian`.
 
     Returns:
-        A function with the arguments of `log_psi`. Its result is complex if log psi is.
+        A function with the arguments of `log_psi`. Its result has the shape of log psi, and is complex if
+        psi is.
 
     Example:
         >>> import flaxlap, jax.numpy as jnp
@@ -107,7 +120,8 @@ def kinetic_energy(
         weights = None if masses is None else structure.unflatten(inverses)
         transform = forward_laplacian(log_psi, argnums, weights=weights, has_aux=has_aux, kernels=kernels)
         out = transform(*args, **kwargs)
-        with jax.numpy_dtype_promotion("standard"):  # real masses and moduli meet complex phases
+        # Real masses and moduli meet complex phases, and all states share the masses.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
             energy = _local_energy(out[0] if has_aux else out, inverses)
         return (energy, out[1]) if has_aux else energy
 

@@ -109,7 +109,7 @@ def spin_energy(
     def energy_of(*args: Any, **kwargs: Any) -> Any:
         q = _configuration(argnums, args)
         sites, dtype = len(q), q.real.dtype
-        rows, columns, couplings = bonds.read(exchange, edges, sites, dtype)
+        rows, columns, couplings, is_valid = bonds.read(exchange, edges, sites, dtype)
         shift: Any = 0
         if casimir is not None:
             penalty, own = _coefficient("casimir", casimir, [(), (sites,)], dtype), np.arange(3 * sites)
@@ -126,13 +126,14 @@ def spin_energy(
         transform = forward_laplacian(in_chart, weights=weights, has_aux=has_aux, kernels=kernels)
         out = transform(jnp.zeros((sites, 3), dtype))
         jet = out[0] if has_aux else out
-        inputs.check_scalar(jet.value)
+        inputs.check_log_psi(jet.value, may_be_vector=False)
         gradient = jet.jacobian.ravel().astype(jnp.promote_types(q.dtype, jet.value.dtype))
         square = jnp.sum(entries.astype(gradient.dtype) * gradient[rows] * gradient[columns])
         energy = square + (jet.laplacian + jnp.asarray(shift, jet.value.dtype)).astype(gradient.dtype)
         if field is not None:
             h = _coefficient("field", field, [(3,), (1, 3), (sites, 3)], dtype)
             energy -= 0.5j * jnp.sum(h.ravel().astype(gradient.dtype) * gradient)
+        energy = inputs.nan_unless(is_valid, energy)
         return (energy, out[1]) if has_aux else energy
 
     return functools.update_wrapper(energy_of, log_psi, updated=())
