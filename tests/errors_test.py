@@ -17,6 +17,10 @@ def opaque(x):
     return jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
 
+def exported(x):
+    return jax.export.export(jax.jit(jnp.sin))(X).call(x)
+
+
 def with_rule(rule):
     fn = flaxlap.custom_laplacian(jnp.sin)
     fn.defrule(rule)
@@ -53,6 +57,7 @@ MISTAKES = {
     "low_rank_shape": (lambda: lap(jnp.sin, weights=flaxlap.LowRank(X))(X), ValueError, "LowRank"),
     "sparse_shape": (lambda: lap(jnp.sin, weights=sparse.eye(3))(X), ValueError, "sparse"),
     "no_derivative": (lambda: lap(opaque)(X), NotImplementedError, "(?s)pure_callback.*custom_laplacian"),
+    "exported": (lambda: lap(exported)(X), NotImplementedError, "jax.export.*Python function"),
     "scatter_apply": (lambda: lap(lambda x: x.at[0].apply(jnp.sin))(X), NotImplementedError, "scatter"),
     "closed_over_state": (
         lambda: lap(lambda x, drop=nnx.Dropout(0.5, rngs=nnx.Rngs(0)): drop(x))(X),

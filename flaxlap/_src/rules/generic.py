@@ -69,6 +69,12 @@ class Differentiable:
 
 
 def no_derivative(call: Call, cause: Exception) -> errors.UnsupportedError:
+    if any(eqn.primitive.name == "call_exported" for eqn, _ in call.node.equations()):
+        return errors.UnsupportedError(
+            f"A function from `jax.export` is called {call.node.source.where}. It is a finished program, "
+            "which JAX can neither batch nor differentiate in forward mode. Apply flaxlap to the Python "
+            "function that it was made from, and export the result."
+        )
     reason, stack = str(cause).strip().partition("\n")[0] or type(cause).__name__, call.node.source.stack
     remedy = (
         "Give the function that holds it a rule, as in\n"
