@@ -178,7 +178,7 @@ MISTAKES = {
     "rows": (lambda: flaxlap.derivatives(jnp.sum, biharmonic(70)), ValueError, "2627 rows.*2000"),
     "inputs": (lambda: flaxlap.derivatives(jnp.sum, X)(np.ones(3)), ValueError, r"partials\(3\)"),
     "mixed_partials": (lambda: X + flaxlap.partials(3)[0], ValueError, "one call"),
-    "array_coefficient": (lambda: jnp.ones(()) * X, TypeError, "coefficients that vary"),
+    "array_coefficient": (lambda: jnp.ones(2) * X, TypeError, "coefficients that vary"),
     "nan_coefficient": (lambda: X * np.nan, ValueError, "finite"),
     "no_operator": (lambda: flaxlap.derivatives(jnp.sum, "xx"), TypeError, "str"),
     "count": (lambda: flaxlap.partials(0), ValueError, "number of elements"),

@@ -69,3 +69,19 @@ def test_intercepted_model_pickles(split):
     loaded = nnx.merge(*loaded) if split else loaded
     assert type(loaded.query) is type(model.query)
     assert_close(loaded(*args), model(*args), 0)
+
+
+# The operator 0.5 * d0**2 + 1j * d1 and a result of the folx stand-in, written by commit 1217bb3.
+OPERATOR_AND_RESULT = """
+eJxrYJm6ggECegTSchIrchIL9OILMpOzc1KLp/Rw+BekFiWW5BdNmTzFm6l2ioY3gzdD25TOtik9
+nGlFicklmfl5IGVuUDZIGaM3U9uUICDdOqWjbUoGB1CAESRQCiJ6hGGWJOfnFiSW6KXl51RM6WGP
+D0otLs0pAevPEOzhjPdKTM5PykwEm8jUOqVxijdzO5Bsm6IHAOfDRAY=
+"""
+
+
+def test_a_released_operator_and_folx_result_load():
+    operator, result = pickle.loads(zlib.decompress(base64.b64decode(OPERATOR_AND_RESULT)))
+    x, y = flaxlap.partials(2)
+    assert operator == 0.5 * x**2 + 1j * y and hash(operator) == hash(0.5 * x**2 + 1j * y)
+    assert flaxlap.derivatives(lambda z: z @ z, operator)(np.ones(2)) == 1 + 2j
+    assert (result.x, result.dense_jacobian, result.laplacian) == (1, 2, 3)

@@ -1,44 +1,100 @@
 """Linear differential operators with constant coefficients: polynomials in the partial derivatives."""
 
 import cmath
-import collections
 import functools
-import itertools
+import numbers
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from typing import Any
 
+import jax
 import numpy as np
 
 from flaxlap._src import errors
+from flaxlap._src.algebra import basis, misuse
+from flaxlap._src.algebra.polynomial import Exact, Monomial, Polynomial, quotient, show, simplest
 
 MAX_ORDER = 16
+# A product of two sums multiplies each term of one by each term of the other. This many pairs take seconds.
+MAX_PAIRS = 1_000_000
+# A product with more pairs than this is first tried on a few of the inputs.
+_TRIAL_PAIRS = 20_000
 
-Monomial = tuple[int, ...]  # the input of each partial, in ascending order
-# Exact, so that whether rows depend on each other is never a matter of rounding.
-Polynomial = Mapping[Monomial, Fraction]
-Number = int | float | complex | np.number | np.ndarray
-_Terms = Mapping[tuple[Monomial, bool], Fraction]  # the flag marks an imaginary part
+Number = complex | Fraction | np.number | np.ndarray | jax.Array
+_Key = tuple[Monomial, bool]  # the flag marks an imaginary part
+_Terms = Mapping[_Key, Exact]
+
+# The functions of NumPy that stand for arithmetic which operators have.
+_ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.positive, np.square)
 
 
-def _collected(terms: Iterable[tuple[tuple[Monomial, bool], Fraction]]) -> _Terms:
-    total: dict[tuple[Monomial, bool], Fraction] = {}
+def _collected(terms: Iterable[tuple[_Key, Exact]]) -> _Terms:
+    total: dict[_Key, Exact] = {}
     for key, factor in terms:
         total[key] = total[key] + factor if key in total else factor
-    return {key: factor for key, factor in total.items() if factor}
+    return {key: simplest(factor) for key, factor in total.items() if factor}
 
 
-def _number(x: object, role: str) -> int | float | complex:
-    x = x.item() if isinstance(x, (np.generic, np.ndarray)) and not x.ndim else x
-    if not isinstance(x, (int, float, complex)):
+def _over_one_denominator(terms: _Terms) -> tuple[_Terms, int]:
+    """Makes the coefficients whole numbers if one's denominator serves for all, as it does among floats."""
+    denominator = max((factor.denominator for factor in terms.values()), default=1)
+    if denominator == 1 or any(denominator % factor.denominator for factor in terms.values()):
+        return terms, 1
+    whole = {key: factor.numerator * (denominator // factor.denominator) for key, factor in terms.items()}
+    return whole, denominator
+
+
+def _product(left: _Terms, right: _Terms) -> _Terms:
+    left, left_denominator = _over_one_denominator(left)
+    right, right_denominator = _over_one_denominator(right)
+    total: dict[_Key, Exact] = {}
+    for (left_monomial, left_imaginary), left_factor in left.items():
+        for (right_monomial, right_imaginary), right_factor in right.items():
+            key = tuple(sorted(left_monomial + right_monomial)), left_imaginary != right_imaginary
+            factor = left_factor * right_factor
+            if left_imaginary and right_imaginary:
+                factor = -factor
+            total[key] = total[key] + factor if key in total else factor
+    denominator = left_denominator * right_denominator
+    return {key: quotient(factor, denominator) for key, factor in total.items() if factor}
+
+
+def _real_and_imaginary(x: object, role: str) -> tuple[Exact, Exact]:
+    """Reads a finite scalar of Python, NumPy or JAX exactly."""
+    if isinstance(x, jax.core.Tracer):
         raise errors.ArgumentTypeError(
-            f"An operator got a {type(x).__name__} as {role} at {errors.source_line()}. Give a Python or "
-            "NumPy number, and multiply the results of `derivatives` by coefficients that vary."
+            f"An operator got a traced value as {role} at {errors.source_line()}, but must be known before "
+            "the program runs. Compute a constant outside `jit`, or with NumPy. Multiply the results of "
+            "`derivatives` by coefficients that vary or are learned."
         )
-    if not cmath.isfinite(x):
+    if isinstance(x, (jax.Array, np.ndarray, np.generic)):
+        if x.ndim:
+            raise errors.ArgumentTypeError(
+                f"An operator got an array of shape {x.shape} as {role} at {errors.source_line()}. Give a "
+                "scalar, and multiply the results of `derivatives` by coefficients that vary. For an array "
+                "of operators, use a NumPy array of dtype `object`."
+            )
+        x = x.item()
+    if isinstance(x, numbers.Rational):
+        return quotient(int(x.numerator), int(x.denominator)), 0
+    if not isinstance(x, numbers.Complex):
+        remedy = "Give a number."
+        if callable(x) and not isinstance(x, Operator):
+            remedy = "To apply an operator to a function, write `flaxlap.derivatives(fn, operator)`."
+        raise errors.ArgumentTypeError(
+            f"An operator got an object of type {type(x).__name__} as {role} at {errors.source_line()}. "
+            + remedy
+        )
+    number = complex(x)
+    if not cmath.isfinite(number):
         raise errors.ArgumentValueError(
             f"An operator got {x} as {role} at {errors.source_line()}. Give a finite number."
         )
-    return x
+    return simplest(Fraction(number.real)), simplest(Fraction(number.imag))
+
+
+def _constant(real: Exact, imaginary: Exact) -> "Operator":
+    return Operator(None, _collected([(((), False), real), (((), True), imaginary)]))
 
 
 def _check_order(order: int) -> None:
@@ -49,10 +105,42 @@ def _check_order(order: int) -> None:
         )
 
 
-class Operator:
-    """A polynomial in the results of `flaxlap.partials`. It has `+`, `-`, `*`, `/` by a number, and `**`."""
+def _on_first_inputs(terms: _Terms, count: int) -> _Terms:
+    """Drops the terms that hold a partial by any later input."""
+    return {key: factor for key, factor in terms.items() if max(key[0], default=0) < count}
 
-    __array_ufunc__ = None  # NumPy's numbers then leave the arithmetic to this class
+
+def _check_cost(left: "Operator", right: "Operator") -> None:
+    """Refuses a product that is past the limits, before the time is spent to multiply it out."""
+    order = left.order + right.order
+    _check_order(order)
+    left_terms, right_terms = left._terms, right._terms
+    pairs = len(left_terms) * len(right_terms)
+    if pairs <= _TRIAL_PAIRS or not left.order or not right.order:
+        return
+    if pairs > MAX_PAIRS:
+        raise errors.ArgumentValueError(
+            f"The product of operators at {errors.source_line()} has {pairs} pairs of terms, and the limit "
+            f"is {MAX_PAIRS}. Give a large second-order operator to `forward_laplacian` as `weights`, "
+            "differentiate `lambda s: fn(x + s * v)` for a direction v, or estimate along random directions."
+        )
+    if order <= 2:  # such an operator may run as `forward_laplacian` does, with no limit on the rows
+        return
+    # Dropping inputs never adds a row. So if the product needs too many on a few inputs, it does on all.
+    count = left.inputs or 0
+    while len(left_terms) * len(right_terms) > _TRIAL_PAIRS:
+        count = count * 3 // 4
+        left_terms, right_terms = _on_first_inputs(left_terms, count), _on_first_inputs(right_terms, count)
+    trial = Operator(count, _product(left_terms, right_terms))
+    basis.check_rows([trial.part(False), trial.part(True)])
+
+
+def _is_array_of_objects(x: object) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype == object
+
+
+class Operator(misuse.RefusesMisuse):
+    """A polynomial in the results of `flaxlap.partials`. It has `+`, `-`, `*`, `/` by a number, and `**`."""
 
     def __init__(self, inputs: int | None, own: _Terms, *summands: "Operator") -> None:
         self.inputs = inputs  # None for a mere number
@@ -61,23 +149,21 @@ class Operator:
 
     @staticmethod
     def of(x: object) -> "Operator":
-        if isinstance(x, Operator):
-            return x
-        number = _number(x, "a coefficient")
-        return Operator(
-            None, _collected([(((), False), Fraction(number.real)), (((), True), Fraction(number.imag))])
-        )
+        return x if isinstance(x, Operator) else _constant(*_real_and_imaginary(x, "a coefficient"))
 
     @functools.cached_property
     def _terms(self) -> _Terms:
-        parts, waiting = [], [self]
+        if not self._summands:
+            return self._own
+        terms: list[tuple[_Key, Exact]] = []
+        waiting = [self]
         while waiting:
             part = waiting.pop()
-            parts.append(part._own.items())
+            terms += part._own.items()
             waiting += reversed(part._summands)
-        return _collected(itertools.chain(*parts))
+        return _collected(terms)
 
-    @property
+    @functools.cached_property
     def order(self) -> int:
         return max((len(monomial) for monomial, _ in self._terms), default=0)
 
@@ -92,21 +178,21 @@ class Operator:
             )
         return other.inputs if self.inputs is None else self.inputs
 
-    def __add__(self, other: "Operator | Number") -> "Operator":
+    def __add__(self, other: "Operator | Number") -> Any:
+        if _is_array_of_objects(other):
+            return other + self
         other = Operator.of(other)
         # One side is collected now, or repeated doubling would take exponential time.
         later, now = (self, other) if self._summands else (other, self)
         return Operator(self._inputs_with(other), now._terms, later)
 
-    def __mul__(self, other: "Operator | Number") -> "Operator":
+    def __mul__(self, other: "Operator | Number") -> Any:
+        if _is_array_of_objects(other):
+            return other * self
         other = Operator.of(other)
-        _check_order(self.order + other.order)
-        pairs = itertools.product(self._terms.items(), other._terms.items())
-        products = (
-            ((tuple(sorted(m + n)), i != j), -a * b if i and j else a * b)
-            for ((m, i), a), ((n, j), b) in pairs
-        )
-        return Operator(self._inputs_with(other), _collected(products))
+        inputs = self._inputs_with(other)
+        _check_cost(self, other)
+        return Operator(inputs, _product(self._terms, other._terms))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -116,34 +202,58 @@ class Operator:
     def __pos__(self) -> "Operator":
         return self
 
-    def __sub__(self, other: "Operator | Number") -> "Operator":
+    def __sub__(self, other: "Operator | Number") -> Any:
+        if _is_array_of_objects(other):
+            return -other + self
         return self + -Operator.of(other)
 
     def __rsub__(self, other: Number) -> "Operator":
         return -self + other
 
     def __truediv__(self, other: Number) -> "Operator":
-        if not (divisor := _number(other, "a divisor")):
+        if isinstance(other, Operator):
+            other.__rtruediv__(self)  # raises
+        real, imaginary = _real_and_imaginary(other, "a divisor")
+        square = real**2 + imaginary**2
+        if not square:
             raise errors.ArgumentValueError(
                 f"An operator is divided by 0 at {errors.source_line()}. Divide by another number."
             )
-        square = Fraction(divisor.real) ** 2 + Fraction(divisor.imag) ** 2
-        return self * divisor.conjugate() * Operator(None, {((), False): 1 / square})
+        return self * _constant(quotient(real, square), quotient(-imaginary, square))
 
-    def __pow__(self, exponent: Number) -> "Operator":
-        power = _number(exponent, "a power")
-        if power.imag or power.real < 0 or power.real % 1:
+    def __pow__(self, exponent: Number, modulus: object = None) -> "Operator":
+        if modulus is not None:
+            self.__mod__(modulus)  # raises
+        if isinstance(exponent, Operator):
+            exponent.__rpow__(self)  # raises
+        count, imaginary = _real_and_imaginary(exponent, "a power")
+        if imaginary or count < 0 or not isinstance(count, int):
             raise errors.ArgumentValueError(
-                f"An operator is raised to the power {power} at {errors.source_line()}, which is no "
+                f"An operator is raised to the power {exponent} at {errors.source_line()}, which is no "
                 "differential operator. Give a whole power of 0 or more."
             )
-        count = int(power.real)
         _check_order(count * max(1, self.order))
-        return (
-            functools.reduce(Operator.__mul__, [self] * count)
-            if count
-            else Operator(self.inputs, {((), False): Fraction(1)})
-        )
+        if not count:
+            return Operator(self.inputs, {((), False): 1})
+        power = self
+        for _ in range(count - 1):
+            power = power * self
+        return power
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """Does the arithmetic when a NumPy number or an array of operators is on the left."""
+        is_comparison = ufunc in (np.equal, np.not_equal)
+        if ufunc not in _ARITHMETIC and not is_comparison:
+            raise misuse.error(f"is passed to `numpy.{ufunc.__name__}`", misuse.APPLY_FIRST)
+        arrays = []
+        for operand in operands:
+            if not (is_comparison or isinstance(operand, Operator) or _is_array_of_objects(operand)):
+                _real_and_imaginary(operand, "a coefficient")  # raises unless it is a scalar
+            arrays.append(np.asarray(operand).astype(object))
+        return getattr(ufunc, method)(*arrays, **options)
+
+    def __bool__(self) -> bool:
+        return bool(self._terms)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Operator) and (self.inputs, self._terms) == (other.inputs, other._terms)
@@ -158,25 +268,11 @@ class Operator:
         return show(self.part(False), self.part(True))
 
 
-def show(real: Polynomial, imaginary: Polynomial | None = None, most: int = 12) -> str:
-    """As Python code in d0, d1 and so on. The middle of a long sum is left out."""
-    terms = [(m, c, unit) for unit, part in (("", real), ("j", imaginary or {})) for m, c in part.items()]
-    terms.sort(key=lambda term: (-len(term[0]), term[0]))
-    words = []
-    for monomial, factor, unit in terms if len(terms) <= most else terms[: most - 1] + terms[-1:]:
-        powers = [f"d{i}" + f"**{n}" * (n > 1) for i, n in collections.Counter(monomial).items()]
-        number = [] if powers and abs(factor) == 1 and not unit else [f"{float(abs(factor)):.12g}{unit}"]
-        words.append(("- " if factor < 0 else "+ ") + "*".join(number + powers))
-    if len(terms) > most:
-        words.insert(-1, "+ ...")
-    text = " ".join(words) or "+ 0"
-    return text[2:] if text[0] == "+" else "-" + text[2:]
-
-
 def partials(count: int) -> tuple[Operator, ...]:
     """The partial derivative by each of `count` inputs, in `ravel_pytree` order, for `flaxlap.derivatives`.
 
-    They combine with each other and with numbers through `+`, `-`, `*`, `**` and `sum`.
+    They combine with each other and with numbers through `+`, `-`, `*`, `**` and `sum`. A number may be a
+    scalar of Python, NumPy or JAX, as long as it is not traced.
 
     Example:
         >>> import flaxlap
@@ -189,5 +285,4 @@ def partials(count: int) -> tuple[Operator, ...]:
             f"`partials` got {count!r} at {errors.source_line()}. Give the number of elements of the "
             "differentiated arguments."
         )
-    one = Fraction(1)
-    return tuple(Operator(int(count), {((i,), False): one}) for i in range(count))
+    return tuple(Operator(int(count), {((i,), False): 1}) for i in range(count))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src import errors
+from flaxlap._src.algebra.operator import Operator
 from flaxlap._src.custom import copies
 from flaxlap._src.nnx import interceptor
 
@@ -18,6 +19,11 @@ KERNEL_CHOICES = ("auto", "xla", "native")
 
 def check_options(fn: Any, argnums: Any, kernels: Any) -> None:
     where = errors.source_line()
+    if isinstance(fn, Operator):
+        raise errors.ArgumentTypeError(
+            f"`fn` is a differential operator at {where}. The function comes first, as in "
+            "`flaxlap.derivatives(fn, operator)`."
+        )
     if not callable(fn):
         raise errors.ArgumentTypeError(
             f"`fn` is a {type(fn).__name__} at {where}, which cannot be called. Pass a function or an NNX "
@@ -46,6 +52,21 @@ def _dtype(leaf: Any) -> Any:
 
 def _is_real(leaf: Any) -> bool:
     return _dtype(leaf) is not None and jax.dtypes.issubdtype(_dtype(leaf), jnp.floating)
+
+
+def argnums_with_size(size: int, args: Sequence[Any]) -> int | tuple[int, ...] | None:
+    """Guesses which arguments were meant: the fewest neighbours that hold `size` real floats in all."""
+    sizes = []
+    for arg in args:
+        leaves = jax.tree.leaves(arg)
+        is_usable = not _holds_module(arg) and all(map(_is_real, leaves))
+        sizes.append(sum(map(np.size, leaves)) if is_usable else 0)
+    for count in range(1, len(args) + 1):
+        for start in range(len(args) - count + 1):
+            chosen = sizes[start : start + count]
+            if all(chosen) and sum(chosen) == size:
+                return start if count == 1 else tuple(range(start, start + count))
+    return None
 
 
 def positions(argnums: Any, args: Sequence[Any]) -> list[int]:

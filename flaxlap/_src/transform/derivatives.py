@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
@@ -12,11 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src import errors
+from flaxlap._src.algebra.basis import MAX_ROWS
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, Operand, add, derivatives_of, filled, value_of
 from flaxlap._src.algebra.metric import HIGHEST, Diagonal, Metric
-from flaxlap._src.algebra.operator import Monomial, Operator, Polynomial, show
-from flaxlap._src.algebra.span import MAX_ROWS, Span
+from flaxlap._src.algebra.operator import Operator
+from flaxlap._src.algebra.polynomial import (
+    Exact,
+    Monomial,
+    Polynomial,
+    binary_exponent,
+    largest_exponent,
+    quotient,
+    show,
+    within_range,
+)
+from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.sparse import Sparse
 from flaxlap._src.algebra.support import DEAD
 from flaxlap._src.algebra.term import tidy
@@ -26,9 +38,17 @@ from flaxlap._src.passes.graph import is_differentiable
 from flaxlap._src.transform import arguments, weights
 from flaxlap._src.transform.tracing import Program, UserCall
 
+# The rows' coefficients become floats, and may be somewhat larger than the user's.
+_LARGEST_EXPONENT = 1000
 
-def _quadratic(polynomial: Polynomial) -> Polynomial:
-    return {monomial: factor for monomial, factor in polynomial.items() if len(monomial) == 2}
+
+def _quadratic_form(polynomial: Polynomial) -> Polynomial:
+    """Returns the terms of second order, divided by the coefficient of the first of them."""
+    terms = {monomial: factor for monomial, factor in polynomial.items() if len(monomial) == 2}
+    if not terms:
+        return {}
+    first = terms[min(terms)]
+    return {monomial: quotient(factor, first) for monomial, factor in terms.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,24 +57,27 @@ class _Weighted:
 
     pivots: dict[Monomial, int]
     rows: Sequence[Polynomial]
-    form: Polynomial  # of W, with 1 as its first coefficient
+    form: Polynomial  # W, as a polynomial
 
     @staticmethod
     def of(polynomials: Sequence[Polynomial]) -> "_Weighted | None":
-        """If the second derivatives in all of `polynomials` are multiples of one sum."""
-        if any(len(monomial) > 2 for polynomial in polynomials for monomial in polynomial):
-            return None
-        forms = [
-            {m: c / own[first] for m, c in own.items()}
-            for own in filter(None, map(_quadratic, polynomials))
-            for first in [min(own)]
-        ]
-        # First derivatives alone are taken along the operators, if those are few enough.
-        if any(form != forms[0] for form in forms) or (not forms and len(polynomials) < MAX_ROWS):
-            return None
-        inputs = sorted({i for polynomial in polynomials for monomial in polynomial for i in monomial})
-        rows: list[Polynomial] = [{(i,): Fraction(1)} for i in inputs]
-        return _Weighted({(i,): n for n, i in enumerate(inputs)}, rows, forms[0] if forms else {})
+        """Returns None unless the second derivatives in all `polynomials` are multiples of one sum."""
+        form: Polynomial = {}
+        inputs: set[int] = set()
+        for polynomial in polynomials:
+            if max(map(len, polynomial)) > 2:
+                return None
+            own_form = _quadratic_form(polynomial)
+            if form and own_form and own_form != form:
+                return None
+            form = form or own_form
+            inputs.update(*polynomial)
+        if form:
+            form = within_range(form, largest_exponent(polynomials))
+        elif len(polynomials) < MAX_ROWS:
+            return None  # first derivatives alone are taken along the operators, if those are few enough
+        pivots: dict[Monomial, int] = {(i,): row for row, i in enumerate(sorted(inputs))}
+        return _Weighted(pivots, [{pivot: 1} for pivot in pivots], form)
 
     def metric(self, dtype: jnp.dtype) -> Metric:
         size, entries = len(self.rows), np.array([*map(float, self.form.values())])
@@ -92,14 +115,63 @@ def _rules_up_to(order: int) -> staging.Session:
     return staging.Session([primitive.name for primitive in unusable])
 
 
+def _is_in_range(factor: Exact, dtype: jnp.dtype) -> bool:
+    return abs(binary_exponent(factor)) < -jnp.finfo(dtype).minexp
+
+
+def _times(factor: Exact, x: jax.Array) -> jax.Array:
+    """Multiplies by an exact number, in several steps if only the product fits the dtype."""
+    while not _is_in_range(factor, x.dtype):
+        exponent = -jnp.finfo(x.dtype).minexp // 2
+        step = Fraction(2) ** (exponent if binary_exponent(factor) > 0 else -exponent)
+        x = jax.lax.optimization_barrier(float(step) * x)  # XLA would join the steps again
+        factor = factor / step
+    return x if factor == 1 else float(factor) * x
+
+
+def _stacked(values: Sequence[Any], shape: tuple[int, ...], like: Operand) -> jax.Array | np.ndarray:
+    """Joins what an array of operators gives for one leaf of the function's result. Its axes come first."""
+    if all(value.dtype == jax.dtypes.float0 for value in values):
+        return np.zeros(shape + like.shape, like.dtype if is_differentiable(like) else jax.dtypes.float0)
+    values = [jnp.zeros(like.shape, like.dtype) if x.dtype == jax.dtypes.float0 else x for x in values]
+    with jax.numpy_dtype_promotion("standard"):  # some of the operators may be complex
+        return jnp.stack(values).reshape(shape + like.shape)
+
+
+def _wrong_size(expected: int, size: int, call: UserCall) -> errors.ArgumentValueError:
+    """Explains why the operators do not fit the call. Most often `argnums` was forgotten."""
+    likely = arguments.argnums_with_size(expected, call.args)
+    remedy = f"use `flaxlap.partials({size})`, or map over a batch with `jax.vmap`."
+    if likely is not None:
+        remedy = f"You probably want `argnums={likely}`."
+    elif len(call.args) + len(call.kwargs) > 1:
+        remedy = f"Pass the coordinates by position, and select them with `argnums`. If it does, {remedy}"
+    else:
+        remedy = f"To differentiate by all of them, {remedy}"
+    return errors.ArgumentValueError(
+        f"The operators come from `partials({expected})`, but `argnums={call.argnums}` selects {size} "
+        f"elements at {errors.source_line()}. {remedy}"
+    )
+
+
 class Request:
     """The operators of a call of `derivatives`, and the rows that they need."""
 
     def __init__(self, operators: Any) -> None:
         leaves, self._tree = jax.tree.flatten(operators)
-        self._operators = [*map(Operator.of, leaves)]
+        self._operators: list[Operator] = []
+        self._shapes: list[tuple[int, ...]] = []  # of each leaf, which is one operator or an array of them
+        for leaf in leaves:
+            is_array = isinstance(leaf, np.ndarray)
+            self._operators += map(Operator.of, np.asarray(leaf).flat if is_array else [leaf])
+            self._shapes.append(leaf.shape if is_array else ())
         self._parts = [(operator.part(False), operator.part(True)) for operator in self._operators]
         polynomials = [*filter(None, itertools.chain(*self._parts))]
+        if largest_exponent(polynomials) > _LARGEST_EXPONENT:
+            raise errors.ArgumentValueError(
+                f"An operator at {errors.source_line()} has a coefficient above 2**{_LARGEST_EXPONENT}, at "
+                "the end of the range of floats. Choose other units."
+            )
         self._basis = _Weighted.of(polynomials) or Span.of(polynomials)
 
     @property
@@ -108,18 +180,29 @@ class Request:
         return "1", *map(show, [*self._basis.rows, *second])
 
     def _applied(self, polynomial: Polynomial, y: Operand, row: Callable[[int], jax.Array]) -> jax.Array:
+        """Puts a real operator together from the value and the rows of `y`."""
         basis, value = self._basis, value_of(y)
-        terms: list[tuple[Fraction, jax.Array | None]] = [(polynomial.get((), Fraction(0)), value)]
-        if isinstance(basis, _Weighted) and basis.form:
-            terms.append((polynomial.get(min(basis.form), Fraction(0)), derivatives_of(y)[1]))
-        factors = {basis.pivots[m]: factor for m, factor in polynomial.items() if m in basis.pivots}
-        if len(factors) > 4:
-            rows = derivatives_of(y)[0].onto(np.reshape([*factors], (-1, *[1] * y.ndim)), y.dtype)
-            weights = np.array([*map(float, factors.values())], y.dtype)
-            terms.append((Fraction(1), jnp.tensordot(weights, rows, 1, precision=HIGHEST)))
-        else:
-            terms += [(factor, row(i)) for i, factor in factors.items()]
-        return filled(add(*(x if c == 1 else float(c) * x for c, x in terms if c and x is not None)), value)
+        jacobian, laplacian = derivatives_of(y)
+        terms = []
+        if () in polynomial:
+            terms.append(_times(polynomial[()], value))
+        if isinstance(basis, _Weighted) and basis.form and laplacian is not None:
+            first = min(basis.form)
+            if first in polynomial:
+                terms.append(_times(quotient(polynomial[first], basis.form[first]), laplacian))
+
+        factors = {}
+        for monomial, factor in polynomial.items():
+            if monomial in basis.pivots:
+                i = basis.pivots[monomial]
+                factors[i] = quotient(factor, basis.rows[i][monomial])
+        together = {i: float(factor) for i, factor in factors.items() if _is_in_range(factor, y.dtype)}
+        if len(together) > 4:
+            rows = jacobian.onto(np.reshape([*together], (-1, *[1] * y.ndim)), y.dtype)
+            terms.append(jnp.tensordot(np.array([*together.values()], y.dtype), rows, 1, precision=HIGHEST))
+            factors = {i: factor for i, factor in factors.items() if i not in together}
+        terms += [_times(factor, row(i)) for i, factor in factors.items()]
+        return filled(add(*terms), value)
 
     def _values(self, y: Operand) -> list[jax.Array | np.ndarray]:
         """Each operator applied to one leaf of the function's result."""
@@ -140,25 +223,32 @@ class Request:
             )
         return values
 
+    def _results(self, outputs: Sequence[Operand], output_tree: jax.tree_util.PyTreeDef) -> Any:
+        """Returns the pytree of operators, with each leaf replaced by its value on the function's result."""
+        by_output = [self._values(y) for y in outputs]
+        results, start = [], 0
+        for shape in self._shapes:
+            stop = start + math.prod(shape)
+            leaves = []
+            for y, values in zip(outputs, by_output):
+                leaves.append(_stacked(values[start:stop], shape, y) if shape else values[start])
+            results.append(output_tree.unflatten(leaves))
+            start = stop
+        return self._tree.unflatten(results)
+
     def evaluate(self, call: UserCall, kernels: str, journal: list[Step] | None = None) -> Any:
         inputs, basis = jax.tree.leaves(call.inputs()), self._basis
         size = sum(x.size for x in inputs)
-        if wrong := {operator.inputs for operator in self._operators} - {None, size}:
-            raise errors.ArgumentValueError(
-                f"The operators come from `partials({wrong.pop()})`, but the differentiated arguments at "
-                f"{errors.source_line()} have {size} elements. Use `flaxlap.partials({size})`, and map "
-                "over a batch with `jax.vmap`."
-            )
+        for operator in self._operators:
+            if operator.inputs is not None and operator.inputs != size:
+                raise _wrong_size(operator.inputs, size, call)
         if isinstance(basis, Span):
             context = Context(basis, kernels, journal, _rules_up_to(basis.order))
         else:
             context = Context(basis.metric(weights.dtype_for(inputs)), kernels, journal)
 
         def of_program(program: Program) -> Any:
-            by_leaf = [*map(self._values, program.on_jets(_seeds(inputs, basis.rows), context))]
-            return self._tree.unflatten(
-                program.tree.unflatten([values[i] for values in by_leaf]) for i in range(len(self._parts))
-            )
+            return self._results(program.on_jets(_seeds(inputs, basis.rows), context), program.tree)
 
         return call.run(of_program)
 
@@ -179,6 +269,7 @@ def derivatives(
     Args:
         fn: As for `forward_laplacian`, like `argnums`, `has_aux` and `kernels`.
         operators: A pytree of polynomials in `flaxlap.partials`. A number is that multiple of the identity.
+            A NumPy array of operators gives their values stacked, with its own axes first.
 
     Returns:
         A function with the arguments of `fn`. It returns `operators` with each replaced by its value, which
