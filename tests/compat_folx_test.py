@@ -136,8 +136,10 @@ def test_a_result_is_taken_as_an_input(theirs):
 
 def test_a_result_that_the_batch_shares(theirs):
     def run(folx, size, out_axes):
-        return folx.batched_vmap(lambda w, x: (w * x, 2 * w), size, (None, 0), out_axes)(W[0], W.T[:, 0])
+        return folx.batched_vmap(lambda w, x: (w * x, 2 * w, None), size, (None, 0), out_axes)(
+            W[0], W.T[:, 0]
+        )
 
-    assert_same(run(ours, 2, (1, None)), run(theirs, 3, (1, None)))
+    assert_same(run(ours, 2, (1, None, 0)), run(theirs, 3, (1, None, 0)))
     with pytest.raises(ValueError, match="out_axes"):
         run(ours, 2, None)

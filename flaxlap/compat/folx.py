@@ -100,7 +100,7 @@ def batched_vmap(
     def placed(axis: int | None, results: Any) -> Any:
         if axis is None:
             return jax.tree.map(lambda result: result[0], results)
-        return jax.vmap(lambda row: row, out_axes=axis)(results)
+        return jax.tree.map(jax.vmap(lambda row: row, out_axes=axis), results)
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
         call = functools.partial(fn, **kwargs)
