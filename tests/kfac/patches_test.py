@@ -256,3 +256,10 @@ def test_get_first_uses_nothing_deprecated(devices):
     rows = jnp.arange(3.0 * max(devices, 1)).reshape(-1, 3)
     placed = jax.pmap(lambda row: row)(rows) if devices else rows
     np.testing.assert_array_equal(kfac_jax.utils.get_first(placed), rows[0], strict=True)
+
+
+def test_an_array_that_is_already_on_a_mesh_can_be_replicated():
+    mesh = jax.sharding.Mesh(jax.local_devices(), ("walkers",))
+    copies = kfac_jax.utils.replicate_all_local_devices(jax.device_put(X, jax.NamedSharding(mesh, jax.P())))
+    total = jax.pmap(lambda x: jax.lax.psum(x, "walkers"), "walkers")(copies)
+    np.testing.assert_allclose(total, np.stack([mesh.size * X] * mesh.size))
