@@ -114,3 +114,17 @@ def test_float32_with_the_optimisations_of_xla():
         jax.config.update("jax_disable_most_optimizations", True)
     assert found.laplacian.dtype == np.float32
     assert_close(jax.tree.map(lambda y: y.astype("f8"), found), expected, rtol=5e-5)
+
+
+@pytest.mark.parametrize("kind", ["vjp", "jvp"])
+def test_products_of_a_custom_rule_keep_full_precision_under_grad(kind):
+    layer = getattr(jax, f"custom_{kind}")(lambda x, w: jnp.sin(x) @ w)
+    if kind == "vjp":
+        backward = lambda saved, g: (jnp.cos(saved[0]) * (g @ saved[1].T), jnp.sin(saved[0]).T @ g)
+        layer.defvjp(lambda x, w: (layer(x, w), (x, w)), backward)
+    else:
+        layer.defjvps(lambda t, _, x, w: (t * jnp.cos(x)) @ w, lambda t, _, x, w: jnp.sin(x) @ t)
+    loss = lambda w, x: lap(lambda x: jnp.tanh(layer(x, layer(w, w))).sum(), kernels="xla")(x).laplacian
+    text = jax.jit(jax.grad(loss)).lower(normal(0, 6, 6), normal(1, 6, 6)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)

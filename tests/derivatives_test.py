@@ -204,3 +204,38 @@ def test_a_rule_that_is_all_there_is_cannot_be_dropped():
     fn.defrule(lambda x: jets.elementwise(x, jnp.sin(x.value), jnp.cos(x.value), -jnp.sin(x.value)))
     with pytest.raises(flaxlap.Error, match="custom_jvp"):
         flaxlap.derivatives(fn, flaxlap.partials(1)[0] ** 3)(jnp.ones(1))
+
+
+OF_TWO_JETS = {
+    "arctan2": lambda z: jnp.arctan2(z[0], z[1]),
+    "power": lambda z: z[0] ** z[1],
+    "logaddexp": lambda z: jnp.logaddexp(z[0], z[1]),
+    "modulus": lambda z: abs(z[0] + 1j * z[1]),
+}
+
+
+@pytest.mark.parametrize("name", OF_TWO_JETS)
+def test_elementwise_function_of_two_jets_grows_as_a_power_of_the_order(name):
+    fn, (a, b), z = OF_TWO_JETS[name], flaxlap.partials(2), np.array([1.3, 0.6])
+    low, high = (len(jax.make_jaxpr(flaxlap.derivatives(fn, (a + b) ** n))(z).eqns) for n in (4, 8))
+    assert high < 16 * low
+    assert_derivatives_match(fn, [a**3 * b, a * b**2 + b], z)
+
+
+def test_order_that_nested_jvp_cannot_reach_is_refused():
+    fn = lambda z: jnp.linalg.cholesky(z * np.eye(2) + 1)
+    with pytest.raises(flaxlap.Error, match=r"`cholesky` at .*derivatives_test.py.* the limit is 200,000"):
+        flaxlap.derivatives(fn, flaxlap.partials(1)[0] ** 12)(1.0)
+
+
+def test_chain_that_is_longer_than_pythons_stack():
+    coefficients = 1 / np.arange(1, 301)
+
+    def horner(z):
+        total = 0.0
+        for coefficient in coefficients:
+            total = total * z + coefficient
+        return total
+
+    found = flaxlap.derivatives(horner, flaxlap.partials(1)[0] ** 3)(0.3)
+    assert_close(found, np.polyval(np.polyder(coefficients, 3), 0.3))

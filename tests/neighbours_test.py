@@ -1,5 +1,7 @@
 """Neighbour lists that are found at run time: tables and edge lists."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -109,10 +111,45 @@ def in_chunks(x, h, lists, reverse=False):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_short_loop_and_a_checkpoint_are_opened(reverse):
+def test_edges_pass_a_short_loop_and_a_checkpoint(reverse):
     fn = lambda x, lists: in_chunks(x, jnp.tanh(x @ UP), lists, reverse)
     assert_exact(fn)
     assert rows_of(lambda x, lists: fn(x, lists)[0])[-1].structure.startswith("edges")
+
+
+def test_a_checkpoint_around_a_table_saves_memory_and_keeps_the_jacobian_narrow():
+    r, table = normal(1, 64, 2), np.random.default_rng(0).integers(0, 64, (64, 2))
+    layer = lambda h, w, t: h + jnp.tanh(jnp.tanh((h[t] - h[:, None]) @ w) @ w).mean(1)
+
+    def net(wrap, r, weights, t):
+        h = jnp.tanh(r @ UP)
+        for w in weights:
+            h = wrap(layer)(h, w, t)
+        return h
+
+    def run(wrap):
+        fn, weights = functools.partial(net, wrap), [normal(2, 8, 8) / 3] * 2
+        loss = lambda weights, t: flaxlap.forward_laplacian(fn)(r, weights, t).laplacian.sum()
+        widths = jax.eval_shape(lambda t: np.zeros(flaxlap.explain(fn, r, weights, t).rows[-1].width), table)
+        saved = jax.eval_shape(lambda weights, t: jax.vjp(lambda w: loss(w, t), weights)[1], weights, table)
+        return (
+            widths.size,
+            sum(x.size for x in jax.tree.leaves(saved)),
+            jax.jit(jax.grad(loss))(weights, table),
+        )
+
+    plain, checkpointed = run(lambda fn: fn), run(jax.checkpoint)
+    assert checkpointed[0] == plain[0] < r.size / 4 and checkpointed[1] < plain[1] / 4
+    assert_close(checkpointed[2], plain[2])
+
+
+def test_positions_that_differ_only_in_a_parameter_are_told_apart():
+    fn = lambda r, t: jnp.sum(jnp.sin(r[t**2]) * jnp.cos(r[t**3]))
+    r, t = normal(0, 40, 2), np.arange(4)
+    assert_close(
+        jax.jit(flaxlap.forward_laplacian(fn))(r, t),
+        jax.jit(lambda r: nested_autodiff(lambda y: fn(y, t), r))(r),
+    )
 
 
 @pytest.mark.parametrize("wraps", [False, True])

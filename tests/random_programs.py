@@ -341,6 +341,61 @@ def linear_algebra(rng, x, y):
     )()
 
 
+def units(rng, shape, largest=40):
+    """Powers of two, which change no bit of a result that undoes them."""
+    return 2.0 ** rng.integers(-largest, largest + 1, shape)
+
+
+@step
+def rescaled_function(rng, x, y):
+    """A function of features in other units, which it undoes in its own way."""
+    unit = units(rng, pick(rng, [(), x.shape[-1:]]))
+    positive = lambda v: jnp.flip((2 + jnp.sin(jnp.flip(v))) * np.flip(np.broadcast_to(unit, x.shape)))
+    a, b = positive(x), positive(fitted(y, x.shape)[::-1] + 1)
+    return pick(
+        rng,
+        [
+            lambda: jnp.sqrt(a * b) / unit,
+            lambda: jnp.linalg.norm(jnp.stack([a, b]), axis=0) / unit,
+            lambda: lax.rsqrt(a * a + b * b) * unit,
+            lambda: jnp.log(a * b / unit / unit),
+            lambda: jnp.log(a / unit) * (unit / a),
+            lambda: a / b,
+            lambda: jnp.arctan2(a, b),
+            lambda: jnp.abs(lax.complex(a, b)) / unit,
+            lambda: jnp.tanh(a / unit - 2),
+            lambda: jnp.sin(a * b / unit**2),
+            lambda: a**1.5 / unit**1.5,
+        ],
+    )()
+
+
+@step
+def rescaled_layers(rng, x, y):
+    """A narrow layer whose features have unlike units, which the activation or the next layer undoes."""
+    width = pick(rng, [2, 3, 8])
+    unit, h = units(rng, width), jnp.sin(x.ravel())
+    h = h @ (rng.normal(size=(len(h), width)) * unit / 2)
+    kernel = rng.normal(size=(width, 8)) / 2
+    h = jnp.tanh(h / unit) @ kernel if rng.random() < 0.5 else h @ (kernel / unit[:, None])
+    return jnp.tanh(jnp.tanh(h) @ rng.normal(size=(8, 8)) / 3) @ rng.normal(size=(8, 2))
+
+
+@step
+def rescaled_groups(rng, x, y):
+    """A determinant, a norm or attention, on operands in other units."""
+    kind = rng.integers(3)
+    if kind == 0:
+        a = matrices(x)
+        unit = units(rng, pick(rng, [(len(a), 1), (1, len(a))]))
+        return jnp.linalg.slogdet((a + 5 * np.eye(len(a))) * unit)[1] - np.log(unit).sum()
+    unit = units(rng, ())
+    h = jnp.sin(fitted(x, (2, 8)) + rng.normal(size=8))
+    if kind == 1:
+        return jax.nn.standardize(h * unit, epsilon=0.1 * unit**2)
+    return jax.nn.softmax((h * unit) @ (jnp.cos(fitted(y, (3, 8))) / unit).T / 3) @ h[:, :3].T
+
+
 @step
 def control_flow(rng, x, y):
     row = fitted(y, x.shape[1:])
@@ -378,9 +433,9 @@ def program(steps):
     return fn
 
 
-def operators(rng, inputs, highest=3):
-    """A few sums of products of partials and of their sums, with coefficients that may be complex."""
-    d = flaxlap.partials(inputs)
+def operators(rng, partials, highest=3):
+    """A few sums of products of `partials` and of their sums, with coefficients that may be complex."""
+    d = partials
     factor = lambda: pick(rng, d) + pick(rng, [0, 0, rng.normal() * pick(rng, d)])
     term = lambda: (
         pick(rng, [1, rng.normal(), 0.5j]) * math.prod(factor() for _ in range(rng.integers(highest + 1)))

@@ -18,7 +18,7 @@ from flaxlap._src.kernels.slogdet import slogdet
 from flaxlap._src.kernels.traces import traces
 
 # Each operand's axes, by letter. "1" replaces the letter of an axis that the operand shares.
-_ACTIVATION = dict(first="ro", second="ro", keep="ro", diagonal="rk", gram="rkk")
+_ACTIVATION = dict(first="ro", second="ro", keep="ro", diagonal="rk", gram="rkk", prescale="ro")
 _NORM = dict(jacobian="kro", unit="ro", inverse="r1", laplacian="ro", scale="ro", diagonal="rk")
 AXES = {
     dense: dict(jacobian="krf", kernel="fo", laplacian="rf", side_jacobian="kre", side_kernel="eo")
@@ -72,6 +72,11 @@ CASES = {
         dict(k=13, r=5, f=17, e=6, o=71),
         "laplacian side_jacobian side_kernel jacobian_offset:r laplacian_offset first second keep diagonal",
     ),
+    "dense_prescaled": (
+        dense,
+        dict(k=5, r=3, f=9, o=77),
+        "laplacian laplacian_offset first second prescale residual",
+    ),
     "dense_gram": (dense, dict(k=23, r=3, f=9, o=21), "laplacian jacobian_offset first second gram"),
     "dense_many_slots": (dense, dict(k=203, r=2, f=40, o=67), "first second gram:r"),
     "dense_residual": (dense, dict(k=5, r=3, f=12, o=41), "laplacian residual"),
@@ -91,6 +96,7 @@ CASES = {
     "elementwise_plain": (elementwise, dict(k=9, r=6, o=77), "second laplacian"),
     "elementwise_masked": (elementwise, dict(k=4, r=33, o=16), "second keep diagonal:r"),
     "elementwise_diagonal": (elementwise, dict(k=70, r=3, o=131), "second laplacian diagonal"),
+    "elementwise_prescaled": (elementwise, dict(k=5, r=3, o=77), "second laplacian keep diagonal prescale"),
     "elementwise_gram": (elementwise, dict(k=14, r=3, o=35), "second laplacian gram"),
     "layer_norm_bare": (layer_norm, dict(k=1, r=1, o=2), ""),
     "layer_norm_scaled": (layer_norm, dict(k=6, r=5, o=83), "laplacian scale:r diagonal"),

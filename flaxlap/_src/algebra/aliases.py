@@ -64,6 +64,19 @@ class Aliases:
             self._links[key] = make()
         return self._links[key]
 
+    def _all_links(self) -> list[Links]:
+        return [links for made in self._links.values() for links in made.with_shifts()]
+
+    def traced_arrays(self) -> list[jax.Array | None]:
+        """All that is only known at run time. What is added within a checkpoint must be among its results."""
+        return [self._table, *(array for links in self._all_links() for array in (links.rows, links.inputs))]
+
+    def replace_traced_arrays(self, arrays: Sequence[jax.Array | None]) -> None:
+        self._table, *rest = arrays
+        for links, rows, inputs in zip(self._all_links(), rest[::2], rest[1::2], strict=True):
+            assert rows is not None and inputs is not None
+            links.rows, links.inputs = rows, inputs
+
     def inputs(self, index: Index) -> jax.Array:
         """What `index` names, or DEAD."""
         if self._table is None or not has_aliases(index):

@@ -7,7 +7,7 @@ has a traced row and a traced input. Edges are stacked in T layers, each with as
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -36,9 +36,13 @@ def _by_slot(x: jax.Array) -> jax.Array:
     return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Links:
-    """Where the entries of one scatter belong. An entry that counts for nothing has the input DEAD."""
+    """Where the entries of one scatter belong. An entry that counts for nothing has the input DEAD.
+
+    Edges find each other by the identity of their links. So a link that leaves a checkpoint stays the same
+    object, and gets the checkpoint's results as its arrays.
+    """
 
     rows: jax.Array  # [T, N]
     inputs: jax.Array  # [T, K, N]
@@ -68,6 +72,10 @@ class Links:
             links = Links.of(self.rows.ravel() - start, _by_slot(self.inputs), count)
             self._shifts[start, count] = Links(links.rows, links.inputs, (whole, offset + start))
         return self._shifts[start, count]
+
+    def with_shifts(self) -> "list[Links]":
+        """These links, and all that `shifted` has made from them."""
+        return [self, *(links for shift in self._shifts.values() for links in shift.with_shifts())]
 
     def live_in(self, data: jax.Array) -> jax.Array:
         return masked(data, (self.inputs != DEAD).reshape(*self.inputs.shape, *[1] * (data.ndim - 3)))
@@ -176,6 +184,13 @@ class EdgeJet(JetArray):
     """Its Jacobian is `jacobian` plus `edges`. Only the rules that know this ever get one."""
 
     edges: Edges = dataclasses.field(kw_only=True)
+
+    def map_arrays(self, fn: Callable[[jax.Array], jax.Array]) -> "EdgeJet":
+        own = super().map_arrays(fn)
+        parts = {links: fn(data) for links, data in self.edges.parts.items()}
+        return EdgeJet(
+            own.value, own.jacobian, own.laplacian, edges=dataclasses.replace(self.edges, parts=parts)
+        )
 
     def plus(self, jacobian: Jacobian | None = None) -> JetArray:
         """With `jacobian` in place of the edges."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeGuard
 
 import jax
@@ -51,6 +51,10 @@ class JetArray:
     def dtype(self) -> jnp.dtype:
         return self.value.dtype
 
+    def map_arrays(self, fn: Callable[[jax.Array], jax.Array]) -> "JetArray":
+        """The same structure, with `fn` applied to each array that it stores, always in the same order."""
+        return JetArray(fn(self.value), self.jacobian.map_data(fn), linear(fn, self.laplacian))
+
     def inner(self, other: "JetArray", metric: Metric) -> MaybeArray:
         if other is self and self.known_square is not None:
             return self.known_square
@@ -71,6 +75,28 @@ def value_of(x: Operand) -> jax.Array:
 
 def derivatives_of(x: Operand) -> Derivatives:
     return (x.jacobian, x.laplacian) if isinstance(x, JetArray) else (Jacobian(jnp.shape(x)), None)
+
+
+def arrays_of(xs: Sequence[Operand]) -> list[jax.Array]:
+    """All the arrays that the operands store."""
+    found: list[jax.Array] = []
+
+    def collect(array: jax.Array) -> jax.Array:
+        found.append(array)
+        return array
+
+    map_arrays(collect, xs)
+    return found
+
+
+def with_arrays(xs: Sequence[Operand], arrays: Iterable[jax.Array]) -> list[Operand]:
+    """The operands with other arrays in place of `arrays_of(xs)`."""
+    rest = iter(arrays)
+    return map_arrays(lambda _: next(rest), xs)
+
+
+def map_arrays(fn: Callable[[jax.Array], jax.Array], xs: Sequence[Operand]) -> list[Operand]:
+    return [x.map_arrays(fn) if isinstance(x, JetArray) else fn(x) for x in xs]
 
 
 def full_laplacian(x: Operand) -> jax.Array:

@@ -5,6 +5,7 @@ Such a jet is u + n, where u is its value and n has no value row. Here n is one 
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -20,6 +21,11 @@ from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.term import Term
 
 Bilinear = Callable[[jax.Array, jax.Array], jax.Array]
+Orders = tuple[int, ...]  # How often a function is differentiated by each of its arguments.
+
+
+def lowered_once(orders: Orders, argument: int) -> Orders:
+    return tuple(order - (i == argument) for i, order in enumerate(orders))
 
 
 def rows_of(jacobian: Jacobian) -> Term | None:
@@ -65,15 +71,30 @@ def product(a: Term | None, b: Term | None, span: Span, times: Bilinear = jnp.mu
     return _as_term(sums, jnp.stack([functools.reduce(jnp.add, parts) for parts in sums.values()]))
 
 
-def composed(jacobian: Jacobian, derivatives: Sequence[MaybeArray], span: Span) -> list[Term]:
-    """The rows of g(u + n) = sum_k g^(k)(u) n^k / k!, from g', g'' and so on."""
-    n = power = rows_of(jacobian)
+def composed(
+    rows: Sequence[Term | None], derivative: Callable[[Orders], MaybeArray], span: Span
+) -> list[Term]:
+    """The rows of g(u + n) for an elementwise g, by Taylor's series in the `rows` n of each argument.
+
+    With one argument that is the sum of g^(k)(u) n^k / k!. `derivative` gives None for one that is zero.
+    """
+    powers: dict[Orders, Term | None] = {}
     parts = []
-    for k, derivative in enumerate(derivatives, 1):
-        power = product(power, n, span) if k > 1 else power
-        if power and derivative is not None:
-            factor = derivative if k == 1 else derivative * (1 / math.factorial(k))
-            parts.append(power.with_data(power.data * lift(factor, len(jacobian.shape))))
+    for count in range(1, span.order + 1):
+        for chosen in itertools.combinations_with_replacement(range(len(rows)), count):
+            orders = tuple(chosen.count(i) for i in range(len(rows)))
+            last = chosen[-1]
+            power = (
+                rows[last] if count == 1 else product(powers[lowered_once(orders, last)], rows[last], span)
+            )
+            powers[orders] = power
+            factor = derivative(orders) if power else None
+            if power is None or factor is None:
+                continue
+            repeats = math.prod(map(math.factorial, orders))
+            if repeats > 1:
+                factor = factor * (1 / repeats)
+            parts.append(power.with_data(power.data * lift(factor, power.data.ndim - 1)))
     return [merge(parts)] if parts else []
 
 

@@ -14,6 +14,7 @@ from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.support import Index
+from flaxlap._src.passes.constants import Origins
 from flaxlap._src.passes.graph import Node, Params, Source, Value
 from flaxlap._src.passes.staging import Session
 
@@ -80,6 +81,7 @@ class Context:
     session: Session = dataclasses.field(default_factory=Session)
     overwritten: dict[int, object] = dataclasses.field(default_factory=dict)  # references, by id
     aliases: Aliases | None = None  # None where traced positions must make a Jacobian dense
+    origins: Origins = dataclasses.field(default_factory=Origins)  # of the positions that `aliases` has seen
     source: Source | None = None  # of the node whose rule is running
 
     def rule(self, node: Node) -> Rule:
@@ -97,8 +99,14 @@ class Scope(dict[Value, Operand]):
         self._producers = {x: node for node in nodes for x in node.results}
 
     def __missing__(self, x: Value) -> Operand:
-        node = self._producers[x]
-        self.update(zip(node.results, node.apply(*map(self.value, node.operands))))
+        waiting = [x]  # A chain of nodes may be longer than Python's stack.
+        while waiting:
+            node = self._producers[waiting[-1]]
+            missing = [y for y in node.operands if y not in self]
+            if missing:
+                waiting += reversed(missing)
+            elif waiting.pop() not in self:
+                self.update(zip(node.results, node.apply(*map(self.value, node.operands))))
         return self[x]
 
     def value(self, x: Value) -> jax.Array:

@@ -16,6 +16,7 @@ from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.interpret import neighbours, restart
 from flaxlap._src.interpret.context import Call, Context, Declined, Result, Step
+from flaxlap._src.passes.constants import Origins
 from flaxlap._src.passes.graph import Form, Graph, Node, Value
 from flaxlap._src.passes.normalise import normalise
 from flaxlap._src.passes.plan import plan
@@ -108,17 +109,31 @@ def only_wanted(wanted: Sequence[bool], xs: Sequence[Operand]) -> list[Operand]:
     return [x if want else value_of(x) for want, x in zip(wanted, xs)]
 
 
+def run_within(
+    jaxpr: versions.Jaxpr,
+    args: Sequence[Operand],
+    context: Context,
+    wanted: Sequence[bool],
+    outer: Sequence[Value] = (),
+) -> list[Operand]:
+    """Runs `jaxpr` as a part of the run of `context`, whose aliases its arguments and results may hold.
+
+    `outer` has the arguments as values of that run's graph.
+    """
+    fixed = [None if is_jet(x) else value_of(x) for x in args]
+    graph = normalise(jaxpr, fixed, wanted, context.session, context.origins, context.source, outer)
+    planned = plan(recognise(graph), restart.limit(context.metric))
+    return only_wanted(wanted, evaluate(planned, [*filter(is_jet, args)], context))
+
+
 def run(
     jaxpr: versions.Jaxpr, args: Sequence[Operand], context: Context, wanted: Sequence[bool] | None = None
 ) -> list[Operand]:
     """The outputs of `jaxpr`: jets for the wanted ones that vary, and arrays for the rest."""
     wanted = [True] * len(versions.closed(jaxpr).out_avals) if wanted is None else wanted
-    fixed = [None if is_jet(x) else value_of(x) for x in args]
-    graph = normalise(jaxpr, fixed, wanted, context.session, context.source)
-    planned = plan(recognise(graph), restart.limit(context.metric))
-    context = dataclasses.replace(context, aliases=None if isinstance(context.metric, Span) else Aliases())
-    results = only_wanted(wanted, evaluate(planned, [*filter(is_jet, args)], context))
-    return [neighbours.resolved(y, context) for y in results]
+    aliases = None if isinstance(context.metric, Span) else Aliases()
+    context = dataclasses.replace(context, aliases=aliases, origins=Origins())
+    return [neighbours.resolved(y, context) for y in run_within(jaxpr, args, context, wanted)]
 
 
 def apply(fn: Callable[..., Any], context: Context, *args: Any) -> Any:

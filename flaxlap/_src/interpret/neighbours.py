@@ -14,7 +14,7 @@ from flaxlap._src.passes import axes, families, rows
 from flaxlap._src.passes.graph import Value
 
 # Their rules run a jaxpr, which has a table of aliases of its own.
-_NESTING = {"cond", "custom_linear_solve", "remat2", "scan", "shard_map", "while"}
+_NESTING = {"cond", "custom_linear_solve", "scan", "shard_map", "while"}
 # Their rules give all elements that they combine the same slots. `push_forward` looks out for itself.
 _PRODUCTS = {"<linear>", "<multilinear>", "dot_general"}
 _MIXING = (
@@ -68,6 +68,8 @@ def _with_aliases(call: Call, by_rule: Runner) -> Sequence[Operand]:
 
 
 def run(call: Call, by_rule: Runner) -> Sequence[Operand]:
+    if call.node.name == "remat2":  # The nodes within a checkpoint each come here in their turn.
+        return by_rule(call)
     plain: Runner = lambda call: _with_aliases(call, by_rule)
     if call.node.name != "<network>" and any(isinstance(x, EdgeJet) for x in call.args):  # which declines
         if (results := on_edges.run(call, plain)) is not None:

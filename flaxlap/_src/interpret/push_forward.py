@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from flaxlap._src import versions
 from flaxlap._src.algebra import support, taylor
 from flaxlap._src.algebra.aliases import Aliased
 from flaxlap._src.algebra.jacobian import Jacobian
@@ -21,6 +22,13 @@ Arrays = list[jax.Array]
 TangentMap = Callable[[Arrays, Arrays], Arrays]
 # (function, values, tangents) -> tangents of its results.
 Derivative = Callable[[Callable[[Arrays], Arrays], Arrays, Arrays], Arrays]
+
+MAX_NESTED_OPERATIONS = 200_000
+_MEASURED_ORDER = 4
+
+
+class TooManyOperations(Exception):
+    """Nested `jvp` would take about as many operations as the argument says, which is past the limit."""
 
 
 def by_forward_mode(fn: Callable[[Arrays], Arrays], values: Arrays, tangents: Arrays) -> Arrays:
@@ -58,6 +66,19 @@ def _nested(tangents_of: TangentMap, further: Derivative, x: Arrays, tangents: l
     )
 
 
+def _check_growth(tangents_of: TangentMap, further: Derivative, x: Arrays, order: int) -> None:
+    """Refuses an order that would take hours to trace, from the growth over the first few orders."""
+    if order <= _MEASURED_ORDER:
+        return
+    sizes = []
+    for count in (_MEASURED_ORDER - 1, _MEASURED_ORDER):
+        jaxpr = jax.make_jaxpr(functools.partial(_nested, tangents_of, further))(x, [x] * count)
+        sizes.append(1 + sum(1 for _ in versions.equations(jaxpr)))
+    estimate = sizes[1] * (sizes[1] / sizes[0]) ** (order - _MEASURED_ORDER)
+    if estimate > MAX_NESTED_OPERATIONS:
+        raise TooManyOperations(round(estimate))
+
+
 def push_forward(
     tangents_of: TangentMap,
     jets: Sequence[JetArray],
@@ -73,6 +94,7 @@ def push_forward(
     """
     values = [jet.value for jet in jets]
     if curvature and isinstance(metric, Span):
+        _check_growth(tangents_of, curvature, values, metric.order)
         rows = taylor.expanded(functools.partial(_nested, tangents_of, curvature, values), jets, metric)
         return [
             JetArray.of(y, Jacobian.of(y.shape, own), None)

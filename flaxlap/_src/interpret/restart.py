@@ -3,6 +3,7 @@
 Write h's Jacobian as J = Q R, for any invertible R. What follows is then differentiated along the rows of R,
 under the metric G = Q^T W Q. With R = I, cancellation would happen in G and square the condition number. So R
 makes the columns of Q orthogonal. It is held constant, because factors have no derivative once rank is lost.
+A rotation would mix features of unlike units, so R first brings the columns of J to one size.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet
 from flaxlap._src.algebra.metric import HIGHEST, Dense, Diagonal, Metric
 from flaxlap._src.algebra.span import Span
+from flaxlap._src.algebra.support import Index
 from flaxlap._src.algebra.term import Term, masked
 from flaxlap._src.kernels import factors
 
@@ -53,6 +55,28 @@ def _narrowing(metric: Metric) -> float:
 
 def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=HIGHEST)
+
+
+def _largest(sizes: jax.Array, axis: int) -> jax.Array:
+    """The largest of each row or column, or 1 where that is no number to divide by."""
+    largest = jnp.max(sizes, axis, keepdims=True)
+    return jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+
+
+def _equilibrated(jacobian: jax.Array, index: Index, metric: Metric) -> tuple[jax.Array, jax.Array]:
+    """The unit of each column of J, and the weight under which each row is to be orthogonal."""
+    sizes = abs(jacobian)
+    units = _largest(sizes, 0)
+    row_sizes = _largest(sizes / units, 1)
+    # The first guess rests on one input, if that has far larger derivatives than the others.
+    units = units * _largest(sizes / units / row_sizes, 0)
+    if not isinstance(metric, Diagonal):
+        return units, 1 / row_sizes
+    _, diagonal = metric.slot_weights(index, jacobian.dtype)
+    if diagonal is None:
+        return units, jnp.ones_like(row_sizes)
+    weights = jnp.sqrt(abs(lax.stop_gradient(diagonal)))
+    return units, weights / _largest(weights * row_sizes, 0)
 
 
 def _rotation(jacobian: jax.Array, kernels: str) -> jax.Array:
@@ -94,12 +118,15 @@ def begin(x: Operand, metric: Metric, kernels: str) -> tuple[Operand, Basis]:
     finite = jnp.isfinite(data).any(0, keepdims=True)
     slopes, data = jnp.where(finite, 1, lax.stop_gradient(data[:1])), masked(data, finite)
     with jax.debug_nans(False), jax.debug_infs(False):
-        rotation = _rotation(lax.stop_gradient(data), kernels)
+        units, weights = _equilibrated(lax.stop_gradient(data), term.index, metric)
+        data = data / units
+        rotation = _rotation(weights * lax.stop_gradient(data), kernels)
         rotated = _dot(data, rotation)
-        upper, inverse = _elimination(lax.stop_gradient(_dot(rotated.T, rotated)), kernels)
+        weighted = weights * lax.stop_gradient(rotated)
+        upper, inverse = _elimination(_dot(weighted.T, weighted), kernels)
     gram = _dot(rotated.T, metric.lower(term.with_data(rotated), term.index))
     gram = _without_rounding(_dot(inverse.T, _dot(gram, inverse)))
-    rows = (_dot(upper, rotation.T) * slopes).reshape(x.size, *x.shape)
+    rows = (_dot(upper, rotation.T) * units * slopes).reshape(x.size, *x.shape)
     seed = Jacobian.of(x.shape, [Term(rows, np.arange(x.size).reshape(-1, *[1] * x.ndim))])
     return JetArray.of(x.value, seed, x.laplacian), Basis(
         Dense(x.size, gram), term.with_data(_dot(rotated, inverse))

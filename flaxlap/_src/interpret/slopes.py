@@ -18,12 +18,16 @@ from flaxlap._src.kernels.elementwise import elementwise
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slopes:
-    """Of g(x): J = g' J_x and L = g' L_x + g'' <J_x, W J_x>."""
+    """The derivatives of g at x. They give J = g' J_x and L = g' L_x + g'' <J_x, W J_x>.
+
+    With a `unit`, g' and g'' are by x / unit, and so J_x and L_x are divided by it first.
+    """
 
     value: jax.Array
     first: MaybeArray = None  # None is 1
     second: MaybeArray = None  # None is 0
     keep: MaybeArray = None  # false where a select dropped x, NaNs and all; None is true
+    unit: MaybeArray = None  # None is 1
 
     @property
     def slope(self) -> jax.Array:
@@ -32,19 +36,21 @@ class Slopes:
     def then(self, value: jax.Array, first: jax.Array, second: MaybeArray = None) -> "Slopes":
         """Followed by a function with these derivatives."""
         if self.first is None:
-            return Slopes(value, first, second, self.keep)
+            return Slopes(value, first, second, self.keep, self.unit)
         curvature = add(times(first, self.second), times(second, self.first, self.first))
-        return Slopes(value, first * self.first, curvature, self.keep)
+        return Slopes(value, first * self.first, curvature, self.keep, self.unit)
 
     def operands(self, metric: Metric, index: Index, shape: Shape) -> dict[str, MaybeArray] | None:
         """For a kernel, with derivatives in the slots of `index`. None if the metric has no such form."""
         weights = {} if self.second is None else operands.weights(metric, index, shape, self.value.dtype)
         parts = {"first": self.slope, "second": self.second, "keep": self.keep}
+        parts["prescale"] = linear(jnp.reciprocal, self.unit)
         rows = {name: operands.as_rows(x, shape) for name, x in parts.items() if x is not None}
         return None if weights is None else rows | weights
 
     def _by_kernel(self, x: JetArray, context: Context) -> JetArray | None:
-        if self.second is None or self.value.shape != x.shape or x.known_square is not None or not x.ndim:
+        has_square = x.known_square is not None and self.unit is None
+        if self.second is None or self.value.shape != x.shape or has_square or not x.ndim:
             return None
         term = x.jacobian.compact(x.shape).full_term
         if term is None or term.index.shape[-1] > 1 or x.shape[-1] < tuning.MIN_FEATURES:
@@ -63,6 +69,9 @@ class Slopes:
         if fused := self._by_kernel(x, context):
             return fused
         keep = self.keep
+        if self.unit is not None:
+            prescale = jnp.reciprocal(self.unit)
+            x = JetArray(x.value, x.jacobian.scale(prescale), times(prescale, x.laplacian))
 
         def kept(jacobian: Jacobian, laplacian: MaybeArray) -> tuple[Jacobian, MaybeArray]:
             if keep is None:
@@ -75,5 +84,5 @@ class Slopes:
         curvature = times(self.second, kept(Jacobian(()), square)[1])
         if self.first is not None:
             jacobian, laplacian = jacobian.scale(self.first), times(self.first, laplacian)
-        square = times(self.slope, self.slope, square) if self.keep is None else None
+        square = times(self.slope, square, self.slope) if self.keep is None else None
         return JetArray.of(self.value, *kept(jacobian, add(laplacian, curvature)), square)

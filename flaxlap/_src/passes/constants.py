@@ -65,13 +65,16 @@ class Origins:
             return _origin(x) if x.size == 1 or (in_order and x.size == result.size) else object()
         if node.name not in families.POINTWISE or any(x.size not in (1, result.size) for x in node.operands):
             return object()
-        origins = [*map(_origin, node.operands)]
-        is_wrap = node.name == "select_n" and origins[0] is self._seen.get(
-            ("lt", np.dtype(bool), origins[1], (result.dtype, 0))
-        )
-        return self._seen.setdefault(
-            (node.name, result.dtype, *origins), Wrapped(origins[1]) if is_wrap else object()
-        )
+        origins = [_origin(x) for x in node.operands]
+        key = node.name, result.dtype, tuple(node.params.items()), *origins
+        if key not in self._seen:
+            is_wrap = node.name == "select_n" and origins[0] is self._is_negative(origins[1], result.dtype)
+            self._seen[key] = Wrapped(origins[1]) if is_wrap else object()
+        return self._seen[key]
+
+    def _is_negative(self, origin: Hashable, dtype: np.dtype) -> object:
+        """The origin of `positions < 0`, if that has been computed."""
+        return self._seen.get(("lt", np.dtype(bool), (), origin, (dtype, 0)))
 
 
 def _is_whole(aval: versions.Type) -> bool:

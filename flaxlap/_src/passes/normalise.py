@@ -32,17 +32,18 @@ def _top_k_by_gather(node: Node, x: jax.Array) -> list[jax.Array]:
 
 
 class _Builder:
-    def __init__(self, session: staging.Session) -> None:
+    def __init__(self, session: staging.Session, origins: Origins) -> None:
         self.session = session
         self.nodes: list[Node] = []
         self.constants: dict[Value, jax.Array] = {}
         self.producers: dict[Value, Node] = {}
         self._seen: dict[Hashable, Sequence[Value]] = {}
-        self._origins = Origins()
+        self._origins = origins
 
-    def constant(self, array: jax.Array, aval: versions.Type) -> Value:
+    def constant(self, array: jax.Array, aval: versions.Type, origin: Hashable = None) -> Value:
         known = not isinstance(array, jax.core.Tracer) and not versions.is_mutable(aval)
-        value = Value(aval, constant=functools.partial(versions.to_host, array) if known else None)
+        contents = functools.partial(versions.to_host, array) if known else None
+        value = Value(aval, constant=contents, origin=object() if origin is None else origin)
         self.constants[value] = array
         return value
 
@@ -178,13 +179,19 @@ def normalise(
     fixed: Sequence[jax.Array | None],
     wanted: Sequence[bool],
     session: staging.Session,
+    origins: Origins,
     caller: Source | None = None,
+    outer: Sequence[Value] = (),
 ) -> Graph:
-    """The graph of `jaxpr` as a function of the arguments for which `fixed` holds None."""
-    builder, avals = _Builder(session), versions.closed(jaxpr).in_avals
-    args = [
-        Value(aval, True, True) if x is None else builder.constant(x, aval) for x, aval in zip(fixed, avals)
-    ]
+    """The graph of `jaxpr` as a function of the arguments for which `fixed` holds None.
+
+    `outer` has the arguments as values of an enclosing graph, if that graph shares `origins` with this one.
+    """
+    builder = _Builder(session, origins)
+    args = []
+    for position, (x, aval) in enumerate(zip(fixed, versions.closed(jaxpr).in_avals)):
+        origin = outer[position].origin if outer else None
+        args.append(Value(aval, True, True) if x is None else builder.constant(x, aval, origin))
     outputs = tuple(builder.inline(jaxpr, args, caller, NameStack()))
     goals = tuple(x for x, want in zip(outputs, wanted, strict=True) if want)
     inputs = tuple(x for x in args if x.varies)

@@ -1,4 +1,4 @@
-"""Opens checkpoints and short loops around a neighbour list, whose sparsity cannot cross their borders."""
+"""Unrolls short loops around a neighbour list, whose sparsity cannot cross their borders."""
 
 from collections.abc import Sequence
 
@@ -36,21 +36,17 @@ def _holds_list(eqn: versions.Equation, moving: Sequence[bool], traced: Sequence
 
 
 def is_worthwhile(node: Node) -> bool:
-    if node.name not in ("remat2", "scan") or node.has_effects:
+    if node.name != "scan" or node.has_effects:
         return False
-    eqn = node.source.equation
-    if node.name == "scan":
-        length = node.params["length"]
-        is_short = isinstance(length, int) and 0 < length <= tuning.MAX_OPENED_STEPS
-        if not is_short or versions.holds(versions.sub_jaxprs(eqn)[0], "scan"):
-            return False
+    eqn, length = node.source.equation, node.params["length"]
+    is_short = isinstance(length, int) and 0 < length <= tuning.MAX_OPENED_STEPS
+    if not is_short or versions.holds(versions.sub_jaxprs(eqn)[0], "scan"):
+        return False
     return _holds_list(eqn, [x.varies for x in node.operands], [not x.constant for x in node.operands])
 
 
 def opened(node: Node, *args: jax.Array) -> list[jax.Array]:
     body = versions.as_function(node.params["jaxpr"])
-    if node.name == "remat2":
-        return body(*args)
     consts, carried = versions.scan_counts(node.params, len(args))
     steps: list[list[jax.Array]] = []
     carry, order = args[consts : consts + carried], -1 if node.params["reverse"] else 1

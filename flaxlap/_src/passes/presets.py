@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import versions
+from flaxlap._src import errors, versions
 from flaxlap._src.algebra.einsum import PRESETS
 from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.passes import marker
@@ -47,10 +47,26 @@ def holds_any(jaxpr: versions.Jaxpr) -> bool:
     return any(eqn.params.get("precision") in PRESETS for eqn in versions.equations(jaxpr))
 
 
+def _may_multiply_later(eqn: versions.Equation) -> bool:
+    """Whether it has a derivative rule with products of its own, which an outer `grad` would trace.
+
+    The transform's default precision has ended by then, so the rule must carry it along.
+    """
+    if eqn.primitive.name == "custom_jvp_call":
+        _, file = versions.definition_site(versions.sub_jaxprs(eqn)[0])
+        return errors.package_of(file) != "jax"
+    return eqn.primitive.name == "custom_vjp_call"
+
+
 def _with_settled(jaxpr: versions.Jaxpr, on_tensor_cores: bool) -> versions.Jaxpr:
     change = functools.partial(_settled, on_tensor_cores=on_tensor_cores)
-    is_needed = _is_preset(_program.get()[1]) or holds_any(jaxpr)
-    return versions.with_equations(jaxpr, change, as_full_precision) if is_needed else jaxpr
+    default = _program.get()[1]
+    if not (
+        _is_preset(default) or holds_any(jaxpr) or any(map(_may_multiply_later, versions.equations(jaxpr)))
+    ):
+        return jaxpr
+    of_rules = functools.partial(jax.default_matmul_precision, "highest" if _is_preset(default) else default)
+    return versions.with_equations(jaxpr, change, of_rules)
 
 
 def on_platform(

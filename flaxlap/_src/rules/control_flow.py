@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from flaxlap._src import tuning, versions
-from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, linear
+from flaxlap._src.algebra.jet import JetArray, Operand, arrays_of, is_jet, linear, with_arrays
 from flaxlap._src.algebra.metric import Diagonal, Metric
 from flaxlap._src.algebra.packing import Packed, Packing, pack, unpack
 from flaxlap._src.algebra.relabelling import Relabelling
@@ -198,11 +198,23 @@ def cond(call: Call) -> Result:
 
 @rule_for("remat2")
 def checkpoint(call: Call) -> Result:
-    p, args = call.params, _arguments(call)
-    replay, packings = _traced(lambda: interpreter.run(p["jaxpr"], args, call.context, call.wanted))
-    prevent_cse = any(p["prevent_cse"]) if isinstance(p["prevent_cse"], tuple) else p["prevent_cse"]
-    body = jax.checkpoint(lambda: pack(packings, replay()), prevent_cse=prevent_cse, policy=p["policy"])
-    return unpack(packings, body())
+    """The jets keep their structure across the border, also where that is only found at run time."""
+    params, aliases = call.params, call.context.aliases
+    args = _arguments(call)
+    results: list[Operand] = []
+
+    def body() -> tuple[list[jax.Array], list[jax.Array | None]]:
+        results.extend(
+            interpreter.run_within(params["jaxpr"], args, call.context, call.wanted, call.node.operands)
+        )
+        return arrays_of(results), [] if aliases is None else aliases.traced_arrays()
+
+    prevent_cse = params["prevent_cse"]
+    prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+    arrays, of_aliases = jax.checkpoint(body, prevent_cse=prevent_cse, policy=params["policy"])()
+    if aliases is not None:
+        aliases.replace_traced_arrays(of_aliases)
+    return with_arrays(results, arrays)
 
 
 def _split_axes(spec: PartitionSpec) -> list[int]:

@@ -11,9 +11,11 @@ from flaxlap._src.algebra.jet import JetArray, derivatives_of, is_jet
 from flaxlap._src.algebra.span import Span
 from flaxlap._src.interpret.context import Call, Result, Rules, rule_for
 from flaxlap._src.interpret.push_forward import (
+    MAX_NESTED_OPERATIONS,
     Arrays,
     Derivative,
     TangentMap,
+    TooManyOperations,
     by_forward_mode,
     push_forward,
     tangent_map,
@@ -104,6 +106,12 @@ def explaining_failures(call: Call) -> Iterator[None]:
         yield
     except errors.Error:
         raise
+    except TooManyOperations as cause:
+        raise errors.UnsupportedError(
+            f"These derivatives of `{call.node.op.name}` {call.node.source.where} need nested `jvp` with "
+            f"about {cause.args[0]:,} operations, and the limit is {MAX_NESTED_OPERATIONS:,}. Lower the "
+            "order, or write that step with products and elementwise functions, which have no such limit."
+        ) from None
     except errors.DERIVATIVE_FAILURES as cause:
         raise no_derivative(call, cause) from cause
 

@@ -1,14 +1,13 @@
 """Elementwise primitives with several jets as operands, and casts. The plan makes chains of the rest."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flaxlap._src import tuning
+from flaxlap._src import tuning, versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import (
@@ -50,47 +49,54 @@ def _inner(a: JetArray, b: JetArray, context: Context) -> MaybeArray:
     return total.reshape(a.shape)
 
 
-def _combine(
-    call: Call, value: jax.Array, slopes: Sequence[jax.Array], curvatures: dict[tuple[int, int], jax.Array]
-) -> JetArray:
-    """J = sum_i d_i J_i and L = sum_i d_i L_i + sum_ij d_ij <J_i, W J_j>."""
-    jets = call.jets
-    laplacian = add(
-        *(
-            times(curvature, _inner(jets[i], jets[j], call.context))
-            for (i, j), curvature in curvatures.items()
-        )
-    )
-    jacobian = Jacobian(value.shape)
+def _combined(value: jax.Array, jets: Sequence[JetArray], slopes: Sequence[jax.Array]) -> JetArray:
+    """The jet whose derivatives are the sum of each jet's, times its slope."""
+    jacobian, laplacian = Jacobian(value.shape), None
     for jet, slope in zip(jets, slopes):
         jacobian += jet.jacobian.scale(slope)
         laplacian = add(laplacian, times(slope, jet.laplacian))
     return JetArray.of(value, jacobian, laplacian)
 
 
-def _partial(fn: Callable[..., jax.Array], i: int) -> Callable[..., jax.Array]:
-    def derivative(*x: jax.Array) -> jax.Array:
-        return jax.jvp(lambda v: fn(*x[:i], v, *x[i + 1 :]), (x[i],), (jnp.ones_like(x[i]),))[1]
-
-    return derivative
-
-
-@rule_for(*families.CURVED, *families.KINKED, "mul")
-def elementwise(call: Call) -> Result:
-    value, jets, name = call.primal(), call.jets, call.node.name
-    if any(jet.dtype != value.dtype for jet in jets):  # abs of a complex number, for one
+@rule_for("mul")
+def product(call: Call) -> Result:
+    if any(x.dtype != call.node.results[0].dtype for x in call.node.operands):
         return nested_jvp(call)
-    values = [jet.value for jet in jets]
-    if name == "mul" and len(jets) == 2:
-        return _combine(call, value, values[::-1], {(0, 1): jnp.asarray(2, value.dtype)})
-    if name == "div" and len(jets) == 2:
-        inverse = 1 / values[1]
-        curvatures = {(0, 1): -2 * inverse * inverse, (1, 1): 2 * value * inverse * inverse}
-        return _combine(call, value, [inverse, -value * inverse], curvatures)
-    partials = [_partial(call.of_jets, i) for i in range(len(jets))]
-    pairs = itertools.combinations_with_replacement(range(len(jets)), 2) if name in families.CURVED else ()
-    curvatures = {(i, j): (1 + (i != j)) * _partial(partials[i], j)(*values) for i, j in pairs}
-    return _combine(call, value, [partial(*values) for partial in partials], curvatures)
+    if len(call.jets) == 1:
+        factor = call.values[1 if is_jet(call.args[0]) else 0]
+        return _combined(call.primal(), call.jets, [jnp.asarray(factor)])
+    a, b = call.jets
+    out = _combined(call.primal(), [a, b], [b.value, a.value])
+    crossed = linear(lambda inner: 2 * inner, _inner(a, b, call.context))
+    return JetArray.of(out.value, out.jacobian, add(out.laplacian, crossed))
+
+
+@rule_for("div")
+def quotient(call: Call) -> Result:
+    """Solves the product rule of a = q b for q. That forms no square of b, which might leave the range."""
+    if len(call.jets) != 2:
+        return nested_jvp(call, curved=is_jet(call.args[1]))
+    a, b = call.jets
+    value, inverse = call.primal(), 1 / b.value
+    relative = _combined(b.value, [b], [inverse])
+    out = _combined(value, [a, relative], [inverse, -value])
+    crossed = linear(lambda inner: -2 * inner, _inner(out, relative, call.context))
+    return JetArray.of(value, out.jacobian, add(out.laplacian, crossed))
+
+
+@rule_for(*families.KINKED)
+def piecewise_linear(call: Call) -> Result:
+    if jnp.iscomplexobj(call.jets[0].value):  # The absolute value of a complex number is curved.
+        return nested_jvp(call)
+    values = [jet.value for jet in call.jets]
+    slopes = []
+    for position, x in enumerate(values):
+        of_one = lambda y, position=position: call.of_jets(*versions.replaced(values, [position], [y]))
+        slopes.append(jax.jvp(of_one, [x], [jnp.ones_like(x)])[1])
+    return _combined(call.primal(), call.jets, slopes)
+
+
+rule_for(*(families.CURVED - {"div"}))(nested_jvp)
 
 
 @rule_for("add", "add_any", "sub", "neg")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 
 from flaxlap._src import versions
 from flaxlap._src.algebra import support
+from flaxlap._src.algebra.diagonalise import Diagonalised, diagonalise
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import (
     JetArray,
@@ -31,6 +32,7 @@ from flaxlap._src.transform.tracing import Program
 
 # Of each output: its value, its Jacobian as [D, ...] and its Laplacian. An integer has none.
 Outputs = list[tuple[jax.Array, MaybeArray, MaybeArray]]
+Arrays = Sequence[jax.Array]
 
 
 def _edges(inputs: Sequence[jax.Array]) -> list[int]:
@@ -87,47 +89,74 @@ def along_columns(
     ]
 
 
-def _rotated(program: Program, inputs: Sequence[jax.Array], blocks: jax.Array, context: Context) -> Outputs:
-    (count, width, _), size = blocks.shape, context.metric.size
-    scales, vectors = jnp.linalg.eigh(blocks, symmetrize_input=False)
-    data, index = vectors.reshape(size, width).T, np.arange(size) // width * width + np.arange(width)[:, None]
-    seeds = [
-        _seed(x, data[:, a:b], support.shrink(index[:, a:b].reshape(width, *x.shape)))
-        for x, (a, b) in zip(inputs, itertools.pairwise(_edges(inputs)))
-    ]
-    results = program.on_jets(seeds, context.with_metric(Diagonal(size, scales.ravel())))
+def _along_block_directions(
+    program: Program, inputs: Sequence[jax.Array], blocks: Diagonalised, context: Context
+) -> Outputs:
+    """Runs along the directions in which each block is diagonal, and takes the Jacobian back afterwards."""
+    count, width = blocks.scales.shape
+    size = count * width
+    data = blocks.directions.reshape(size, width).T
+    index = np.arange(size) // width * width + np.arange(width)[:, None]
+    seeds = []
+    for x, (start, stop) in zip(inputs, itertools.pairwise(_edges(inputs))):
+        own_index = support.shrink(index[:, start:stop].reshape(width, *x.shape))
+        seeds.append(_seed(x, data[:, start:stop], own_index))
+    results = program.on_jets(seeds, context.with_metric(Diagonal(size, blocks.scales.ravel())))
 
     def back(dense: jax.Array) -> jax.Array:
-        wide = jnp.promote_types(vectors.dtype, dense.dtype)
+        wide = jnp.promote_types(blocks.inverse.dtype, dense.dtype)
         rows = dense.reshape(count, width, dense.size // size).astype(wide)
-        return (
-            jnp.matmul(vectors.astype(wide), rows, precision=HIGHEST).reshape(dense.shape).astype(dense.dtype)
-        )
+        rows = jnp.matmul(blocks.inverse.mT.astype(wide), rows, precision=HIGHEST)
+        return rows.reshape(dense.shape).astype(dense.dtype)
 
     return [(y, linear(back, dense), laplacian) for y, dense, laplacian in _outputs(results, size)]
 
 
-def along_eigenvectors(
+@jax.custom_batching.custom_vmap
+def _for_whole_batch(flag: jax.Array) -> jax.Array:
+    """Under `vmap`, whether `flag` holds for all samples. Otherwise `cond` would run both branches."""
+    return flag
+
+
+@_for_whole_batch.def_vmap
+def _all_samples(size: int, is_batched: Sequence[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _for_whole_batch(flags.all()), False
+
+
+def under_blocks(
     program: Program, inputs: Sequence[jax.Array], blocks: jax.Array, context: Context
 ) -> Outputs:
     """Turns each block of a block-diagonal W diagonal, which every kernel takes at no cost.
 
-    Eigenvectors have no derivative where eigenvalues meet, so W is differentiated as a sparse matrix.
+    Where that would lose accuracy, W is taken as the sparse matrix of `context`. It is also differentiated as
+    one, since the directions have no derivative once a block loses rank.
     """
     if not isinstance(blocks, jax.core.Tracer):
-        return _rotated(program, inputs, blocks, context)
+        found = versions.on_host(diagonalise, np.asarray(blocks))
+        if not found[-1]:
+            return along_inputs(program, inputs, context)
+        known = Diagonalised(*map(jnp.asarray, found))
+        return _along_block_directions(program, inputs, known, context)
     hoisted, consts = versions.hoist_constants(program.jaxpr)
     traced, with_known = split_arrays(consts)
 
-    def flat(run: Callable[..., Outputs]) -> Callable[..., tuple[Outputs, Sequence[Operand]]]:
-        def of_arrays(traced: list[jax.Array], *args: object) -> tuple[Outputs, Sequence[Operand]]:
-            own = Program(hoisted, program.tree, with_known(traced))
-            return run(own, *args), own.aux
+    def as_sparse(traced: Arrays, inputs: Arrays, blocks: jax.Array) -> tuple[Outputs, Sequence[Operand]]:
+        own = Program(hoisted, program.tree, with_known(traced))
+        return along_inputs(own, inputs, Context(weights.listed(blocks), context.kernels)), own.aux
 
-        return of_arrays
+    def as_diagonal(traced: Arrays, inputs: Arrays, found: Diagonalised) -> tuple[Outputs, Sequence[Operand]]:
+        own = Program(hoisted, program.tree, with_known(traced))
+        return _along_block_directions(own, inputs, found, context), own.aux
 
-    listed = lambda own, xs, w: along_inputs(own, xs, Context(weights.listed(w), context.kernels))
-    fast = jax.custom_jvp(flat(functools.partial(_rotated, context=context)))
-    fast.defjvp(functools.partial(jax.jvp, flat(listed)))
-    outputs, program.aux = fast(traced, inputs, blocks)
+    @jax.custom_jvp
+    def cheapest(traced: Arrays, inputs: Arrays, blocks: jax.Array) -> tuple[Outputs, Sequence[Operand]]:
+        found = diagonalise(blocks)
+        return jax.lax.cond(
+            _for_whole_batch(found.is_stable),
+            lambda: as_diagonal(traced, inputs, found),
+            lambda: as_sparse(traced, inputs, blocks),
+        )
+
+    cheapest.defjvp(functools.partial(jax.jvp, as_sparse))
+    outputs, program.aux = cheapest(traced, inputs, blocks)
     return outputs

@@ -57,7 +57,7 @@ def evaluate(call: UserCall, weights: Any, kernels: str, journal: list[Step] | N
         if is_pure and isinstance(metric, Factored):
             return bases.along_columns(program, inputs, metric.factor, context)
         if is_pure and isinstance(weights, _weights.BlockDiagonal) and metric.size:
-            return bases.along_eigenvectors(program, inputs, _weights.blocks_of(weights, x), context)
+            return bases.under_blocks(program, inputs, _weights.blocks_of(weights, x), context)
         return bases.along_inputs(program, inputs, context)
 
     def jet_of(program: Program) -> Jet:

@@ -11,7 +11,7 @@ from jax import lax
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, add, filled, linear, times
-from flaxlap._src.interpret import picking
+from flaxlap._src.interpret import picking, units
 from flaxlap._src.interpret.context import Call, Scope, rule_for
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.passes import families, staging
@@ -100,11 +100,23 @@ def _step(node: Node, values: Sequence[jax.Array], inputs: _Inputs, masks: bool)
 
 
 def slopes_of(node: Node, scope: Scope) -> Slopes:
-    """Of a chain, by its base. `scope` has its operands."""
+    """The derivatives of a chain by its base, in a unit that keeps them in range."""
+    assert isinstance(node.op, Chain)
+    if not node.op.needs_unit:
+        return slopes_along(node, scope, None)
+    base = jnp.asarray(scope.value(node.op.base))
+    with jax.debug_nans(False), jax.debug_infs(False):
+        change = slopes_along(node, scope, lax.stop_gradient(base)).slope
+        unit = units.from_value(base, change).astype(base.dtype)
+    return dataclasses.replace(slopes_along(node, scope, unit), unit=unit)
+
+
+def slopes_along(node: Node, scope: Scope, tangent: MaybeArray) -> Slopes:
+    """The derivatives of a chain as its base moves along `tangent`, for which None stands for ones."""
     body, form = node.body, node.op
     assert body and isinstance(form, Chain)
     values = dict(zip(body.inputs, map(scope.value, node.operands)))
-    slopes = {form.base: Slopes(jnp.asarray(values[form.base]))}
+    slopes = {form.base: Slopes(jnp.asarray(values[form.base]), tangent)}
     for step in body.nodes:
         args = [values[x] for x in step.operands]
         if body.is_active(step):
@@ -145,4 +157,6 @@ def picked_chain(call: Call) -> JetArray:
     pick = lambda x: picking.gather_values(gather, jnp.broadcast_to(x, base.shape))
     few = JetArray.of(pick(base.value), *picking.gather_derivatives(gather, base.jacobian, base.laplacian))
     parts = (linear(pick, part) for part in (slopes.first, slopes.second, slopes.keep))
-    return Slopes(gather.primal(), *parts).of(few, call.context)
+    # Where the gather fills in, the derivatives are zero, and any unit but zero will do.
+    unit = linear(lambda unit: picking.gather_values(gather, unit, fill=None), slopes.unit)
+    return dataclasses.replace(Slopes(gather.primal(), *parts), unit=unit).of(few, call.context)

@@ -62,7 +62,7 @@ dense = Op(
     (
         *("jacobian", "kernel", "laplacian", "side_jacobian", "side_kernel"),
         *("jacobian_offset", "laplacian_offset", "first", "second", "keep", "diagonal", "gram"),
-        *("residual", "residual_scale"),
+        *("residual", "residual_scale", "prescale"),
     ),
     **_definitions(HIGHEST),
     # A single output column leaves all but one vector lane idle.

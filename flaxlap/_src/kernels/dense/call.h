@@ -13,7 +13,7 @@ struct DenseCall {
   int64_t slots = 0, rows = 0, inputs = 0, side_inputs = 0, outputs = 0;
   int64_t slices = 1;  // of the columns, among threads
   Batched<const T> jacobian, kernel, laplacian, side_jacobian, side_kernel, jacobian_offset, laplacian_offset;
-  Batched<const T> first, second, diagonal, gram, residual, residual_scale;
+  Batched<const T> first, second, diagonal, gram, residual, residual_scale, prescale;
   Batched<const bool> keep;
   Batched<T> out_jacobian, out_laplacian;
 
@@ -33,6 +33,7 @@ struct DenseCall {
     gram = in.Optional("gram", {in.OrOne(rows), slots, slots});
     residual = in.Optional("residual", {slots, rows, outputs});
     residual_scale = in.Optional("residual_scale", {});
+    prescale = in.Optional("prescale", {rows, outputs});
     out_jacobian = in.Result("result 0", {slots, rows, outputs});
     out_laplacian = in.Result("result 1", {rows, outputs});
     in.Expect(!side_jacobian == !side_kernel, "side_jacobian", "and side_kernel come together");

@@ -28,7 +28,7 @@ class DenseWorker {
         row_lines_(call.slots + (call.laplacian ? 1 : 0)),
         block_rows_(std::max<int64_t>(1, kBlockLines / row_lines_)),
         depth_(call.inputs + call.side_inputs),
-        is_bare_(!call.first && !call.second && !call.keep && !call.jacobian_offset &&
+        is_bare_(!call.first && !call.second && !call.keep && !call.prescale && !call.jacobian_offset &&
                  !call.laplacian_offset && !call.residual && !call.laplacian == !call.out_laplacian),
         lines_(block_rows_ * row_lines_),
         side_lines_(lines_.size()),
@@ -187,6 +187,7 @@ class DenseWorker {
         ForVectors<T>(columns,
                       [=](int64_t i, auto part) { Store(to + i, Load(to + i) + Load(from + i, part)); });
       }
+      if (row.g.prescale) Prescale(row.g, column, columns, product);
       Activate(row.g,
                {column, columns, product, kPanel<T>, lines > slots ? product + slots * kPanel<T> : nullptr});
       product += lines * kPanel<T>;

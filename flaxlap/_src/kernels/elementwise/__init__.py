@@ -11,7 +11,7 @@ from flaxlap._src.kernels.fused.gradients import Backward, by_parts
 from flaxlap._src.kernels.runtime.op import Op
 from flaxlap._src.kernels.runtime.weights import lowered
 
-ROW_AXES = dict(jacobian=1, first=0, second=0, laplacian=0, keep=0, diagonal=0, gram=0, offset=1)
+ROW_AXES = dict(jacobian=1, first=0, second=0, laplacian=0, keep=0, diagonal=0, gram=0, offset=1, prescale=0)
 
 
 def reference(
@@ -23,6 +23,7 @@ def reference(
     diagonal: jax.Array | None = None,  # [R or 1, K]
     gram: jax.Array | None = None,  # [R or 1, K, K], symmetric
     offset: jax.Array | None = None,  # [K, R or 1, F], added to J
+    prescale: jax.Array | None = None,  # [R, F], multiplies J and L before anything is squared
 ) -> tuple[jax.Array, jax.Array]:
     """Returns g' J and g' L + g'' <J, W J>."""
     if offset is not None:
@@ -30,6 +31,9 @@ def reference(
     if keep is not None:  # before the products too, or a dropped NaN would reach the gradients of g' and g''
         jacobian = jnp.where(keep[None], jacobian, 0)
         laplacian = None if laplacian is None else jnp.where(keep, laplacian, 0)
+    if prescale is not None:
+        jacobian = prescale[None] * jacobian
+        laplacian = None if laplacian is None else prescale * laplacian
     total = jnp.zeros_like(first) if laplacian is None else first * laplacian
     if second is not None:
         total += second * jnp.sum(jacobian * lowered(jacobian, diagonal, gram), 0)
@@ -52,7 +56,7 @@ def _shapes(features: int, **more: Shape) -> dict[str, Shape]:
 
 elementwise = Op(
     "elementwise",
-    ("jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram", "offset"),
+    ("jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram", "offset", "prescale"),
     reference,
     accepts={"cpu": lambda shapes: "offset" not in shapes, "cuda": _fits_cuda},
     derivative=by_parts(ROW_AXES, (1, 0), Backward(elementwise_backward.serves, elementwise_backward.pull)),

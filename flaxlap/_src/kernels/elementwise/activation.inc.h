@@ -27,7 +27,7 @@ class DiagonalGrams {
 template <class T>
 struct Activation {
   int64_t slots, slot_stride, diagonal_stride = 1;
-  const T *first, *second, *diagonal, *gram;
+  const T *first, *second, *prescale, *diagonal, *gram;
   const bool* keep;
   T *out_jacobian, *out_laplacian;
   const T *laplacian_offset = nullptr, *residual = nullptr;
@@ -39,6 +39,7 @@ struct Activation {
       : slots(call.slots), slot_stride(call.rows * features) {
     first = RowOf(call.first, call.batch, sample, row, features);
     second = RowOf(call.second, call.batch, sample, row, features);
+    prescale = RowOf(call.prescale, call.batch, sample, row, features);
     keep = RowOf(call.keep, call.batch, sample, row, features);
     diagonal = RowOf(call.diagonal, call.batch, sample, row, slots);
     gram = second ? RowOf(call.gram, call.batch, sample, row, slots * slots) : nullptr;
@@ -59,6 +60,15 @@ struct Strip {
   int64_t slot_stride;  // kPanel for a full metric
   const T* laplacian;   // may be null
 };
+
+// Multiplies each slot of a packed panel by the prescale. ActivateVectors does so to the Laplacian.
+template <class T>
+void Prescale(const Activation<T>& g, int64_t column, int64_t columns, T* panel) {
+  ForVectors<T>(columns, [&](int64_t i, auto part) FLAXLAP_INLINE_LAMBDA {
+    const Vector<T> factor = Load(g.prescale + column + i, part);
+    for (T* at = panel + i; at < panel + g.slots * kPanel<T>; at += kPanel<T>) Store(at, factor * Load(at));
+  });
+}
 
 // squares += sum_kl G_kl y_k y_l, from the lower triangle.
 template <class T>
@@ -114,6 +124,7 @@ FLAXLAP_INLINE void ActivateVectors(const Activation<T>& g, const Strip<T>& y, i
   each([&](int n, int i) FLAXLAP_INLINE_LAMBDA {
     Vector<T> total = y.laplacian ? Load(y.laplacian + at + i, part) : Vector<T>{};
     if (g.laplacian_offset) total += Load(g.laplacian_offset + column + i, part);
+    if (g.prescale) total *= Load(g.prescale + column + i, part);
     if (y.laplacian || g.laplacian_offset) total *= first[n];  // zero times an infinity would be NaN
     if (g.second)
       total += Load(g.second + column + i, part) * (g.gram ? Load(gram_squares + at + i) : squares[n]);

@@ -11,7 +11,7 @@ struct ElementwiseCall {
   static constexpr int kFirstResultRank = 3;
   Batch batch;
   int64_t slots = 0, rows = 0, features = 0;
-  Batched<const T> jacobian, first, second, laplacian, diagonal, gram, offset;
+  Batched<const T> jacobian, first, second, laplacian, diagonal, gram, offset, prescale;
   Batched<const bool> keep;
   Batched<T> out_jacobian, out_laplacian;
 
@@ -25,6 +25,7 @@ struct ElementwiseCall {
     diagonal = in.Optional("diagonal", {in.OrOne(rows), slots});
     gram = in.Optional("gram", {in.OrOne(rows), slots, slots});
     offset = in.Optional("offset", {slots, in.OrOne(rows), features});
+    prescale = in.Optional("prescale", {rows, features});
     out_jacobian = in.Result("result 0", {slots, rows, features});
     out_laplacian = in.Result("result 1", {rows, features});
     batch = in.batch();

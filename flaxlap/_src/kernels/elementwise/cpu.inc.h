@@ -7,7 +7,7 @@ void Run(const ElementwiseCall<T>& call, Tasks& tasks) {
   const int64_t features = call.features, slots = call.slots;
   DiagonalGrams<T> diagonals;
   Scratch scratch;
-  T* const packed = scratch.Take<T>(call.gram ? slots * kPanel<T> : 0)[0];
+  T* const packed = scratch.Take<T>(call.gram || call.prescale ? slots * kPanel<T> : 0)[0];
   for (Range range; tasks.Next(range);) {
     for (int64_t task = range.start; task < range.stop; ++task) {
       const int64_t sample = task / call.rows, row = task % call.rows;
@@ -22,12 +22,13 @@ void Run(const ElementwiseCall<T>& call, Tasks& tasks) {
           PrefetchPanel(y.jacobian, k * g.slot_stride + 2 * kPanel<T>);
           PrefetchPanel(g.out_jacobian, k * g.slot_stride + column + 2 * kPanel<T>);
         }
-        if (g.gram) {
+        if (g.gram || g.prescale) {
           for (int64_t k = 0; k < slots; ++k)
             CopyPadded(y.jacobian + k * g.slot_stride, y.columns, packed + k * kPanel<T>);
           y.jacobian = packed;
           y.slot_stride = kPanel<T>;
         }
+        if (g.prescale) Prescale(g, column, y.columns, packed);
         Activate(g, y);
       }
     }

@@ -7,18 +7,27 @@ from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from flaxlap._src import errors, tuning, versions
 from flaxlap._src.passes import axes, families, staging
+from flaxlap._src.passes.constants import Folded
 from flaxlap._src.passes.graph import Form, Graph, Matcher, Node, Value
+from flaxlap._src.passes.recognise.patterns import before_broadcast
 
 _STEPS = families.CURVED | families.KINKED | {"add", "add_any", "sub", "mul", "neg", "select_n"}
+# The usual activations are made of these. Their derivatives are of ordinary size wherever their value is.
+_ACTIVATIONS = frozenset(["cos", "erf", "erfc", "exp", "expm1", "logistic", "sin", "square", "tanh"])
+# The derivatives of these grow without bound near zero.
+_SINGULAR = ("atan2", "cbrt", "div", "log", "log2", "pow", "rsqrt", "sqrt")
+_ORDINARY_FACTOR = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chain(Form):
     base: Value
     masking: frozenset[Node]  # its custom derivatives that may drop a NaN
+    needs_unit: bool = False  # whether its derivatives depend on the user's units; see interpret/units.py
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,6 +65,34 @@ def second_derivative(node: Node) -> versions.Jaxpr | None:
     elementwise = all(axis in tied for axis, size in enumerate(like.shape) if size > 1)
     elementwise = elementwise and not any(map(axes.communicates, versions.equations(program)))
     return program if elementwise and not versions.holds(program, "custom_lin") else None
+
+
+def _is_ordinary_factor(graph: Graph, factor: Value) -> bool:
+    """Whether it is known to be far from a change of units."""
+    factor, _ = before_broadcast(graph, factor, range(factor.ndim))
+    if factor.constant is None or (isinstance(factor.constant, Folded) and factor.size > 1):
+        return False
+    sizes = np.abs(factor.constant()).astype(float)
+    return bool(((sizes == 0) | ((sizes >= 1 / _ORDINARY_FACTOR) & (sizes <= _ORDINARY_FACTOR))).all())
+
+
+def _is_curved(step: Node) -> bool:
+    if step.name == "mul":
+        return len(step.varying) == 2
+    if step.name == "div":
+        return step.operands[1].varies
+    return step.name in families.CURVED or step.name == "custom_jvp_call" or step.op is staging.elementwise_p
+
+
+def _sets_a_scale(graph: Graph, step: Node) -> bool:
+    """Whether the step can make derivatives far larger or smaller than its result."""
+    if step.name == "custom_jvp_call":
+        return versions.holds(versions.sub_jaxprs(step.source.equation)[0], *_SINGULAR)
+    if step.name in ("mul", "div") and not _is_curved(step):
+        return not all(x.varies or _is_ordinary_factor(graph, x) for x in step.operands)
+    if step.name == "integer_pow":
+        return step.params["y"] < 0
+    return step.name in families.CURVED - _ACTIVATIONS or step.op is staging.elementwise_p
 
 
 def _long_and_shared(graph: Graph, steps: Collection[Node], ends: set[Value]) -> set[Value]:
@@ -103,11 +140,12 @@ def matcher(graph: Graph) -> Matcher:
         if node not in bases:
             return None
         group = graph.group(Chain(bases[node], frozenset()), node, [bases[node]])
-        customs = [
-            step for step in (group.body.active if group.body else ()) if step.name == "custom_jvp_call"
-        ]
+        assert group.body
+        steps = list(group.body.active)
+        customs = [step for step in steps if step.name == "custom_jvp_call"]
         masking = frozenset(step for step in customs if versions.holds(derivative(step), "select_n", "cond"))
-        return dataclasses.replace(group, op=Chain(bases[node], masking))
+        needs_unit = any(map(_is_curved, steps)) and any(_sets_a_scale(graph, step) for step in steps)
+        return dataclasses.replace(group, op=Chain(bases[node], masking, needs_unit))
 
     return match
 
