@@ -77,6 +77,55 @@ def test_explicit_mesh_without_kernels():
         assert jax.jit(fn).eval_shape(MODEL, walkers).laplacian.sharding.spec == P("walkers")
 
 
+def small_step(kernels):
+    """A training step whose forward and backward passes are one kernel each."""
+
+    def loss(w, xs):
+        net = lambda x: jnp.sin(jnp.tanh(x @ w[:2]) @ w).sum()
+        return jax.vmap(flaxlap.forward_laplacian(net, kernels=kernels))(xs).laplacian.sum()
+
+    return jax.value_and_grad(loss)
+
+
+SMALL = normal(1, 8, 8) / 3, normal(2, 8, 2)
+
+
+def test_parameters_and_batch_on_different_meshes():
+    replicas = jax.make_mesh((4,), ("replicas",), (AxisType.Auto,))
+    w = jax.device_put(SMALL[0], NamedSharding(replicas, P()))
+    xs = jax.device_put(SMALL[1], NamedSharding(mesh_of(AxisType.Auto, (2, 2)), P("other")))
+    program = jax.jit(small_step("auto")).lower(w, xs).compile()
+    assert "all-gather" not in program.as_text()
+    assert ("flaxlap_fused" in program.as_text()) == bool(library.load("cpu"))
+    assert_close(program(w, xs), jax.jit(small_step("xla"))(*SMALL))
+
+
+def test_export_on_an_abstract_mesh_needs_no_kernel():
+    abstract = NamedSharding(mesh_of(AxisType.Auto).abstract_mesh, P("walkers"))
+    xs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("4 * n, 2"), SMALL[1].dtype, sharding=abstract)
+    exported = jax.export.export(jax.jit(small_step("auto")), platforms=["cpu"])(SMALL[0], xs)
+    assert "custom_call @flaxlap_" not in exported.mlir_module()
+    placed = jax.device_put(
+        SMALL, tuple(NamedSharding(mesh_of(AxisType.Auto), s) for s in (P(), P("walkers")))
+    )
+    assert_close(exported.call(*placed), jax.jit(small_step("xla"))(*SMALL))
+
+
+def test_weights_split_over_an_explicit_axis():
+    def step(out_sharding):
+        def net(w, x):
+            return jnp.sin(jnp.dot(jax.nn.softplus(x @ w[0]), w[1], out_sharding=out_sharding)).sum()
+
+        residual = lambda w, x: flaxlap.forward_laplacian(net, 1)(w, x).laplacian ** 2
+        return jax.jit(jax.value_and_grad(lambda w, xs: jax.vmap(residual, (None, 0))(w, xs).sum()))
+
+    args = (SMALL[0][:2], SMALL[0]), SMALL[1]
+    expected = step(None)(*args)
+    with jax.set_mesh(mesh_of(AxisType.Explicit, (2, 2))):
+        placed = jax.device_put(args, ((P(None, "other"), P("other")), P("walkers")))
+        assert_close(step(P())(*placed), expected)
+
+
 def test_gradient_under_shard_map():
     def loss(model, x):
         return jnp.mean(jnp.tanh(MAPPINGS["chunks"](flaxlap.forward_laplacian(model.embed))(x).jacobian) ** 2)
@@ -104,12 +153,8 @@ def pmap_as_kfac_jax_selects_it():
 
 
 def test_training_step_under_pmap():
-    def loss(w, xs, kernels):
-        net = lambda x: jnp.sin(jnp.tanh(x @ w[:2]) @ w).sum()
-        return jax.vmap(flaxlap.forward_laplacian(net, kernels=kernels))(xs).laplacian.sum()
-
-    step = lambda kernels: jax.pmap(jax.value_and_grad(lambda w, xs: loss(w, xs, kernels)), in_axes=(None, 0))
-    args = normal(1, 8, 8) / 3, normal(2, 4, 3, 2)
+    step = lambda kernels: jax.pmap(small_step(kernels), in_axes=(None, 0))
+    args = SMALL[0], SMALL[1].reshape(4, 2, 2)
     with pmap_as_kfac_jax_selects_it():
         assert_close(step("auto")(*args), step("xla")(*args))
         assert ("flaxlap_" in step("auto").lower(*args).compile().as_text()) == bool(library.load("cpu"))

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend import core as jex
 
-from flaxlap._src import versions
+from flaxlap._src import keys, versions
 
 # From arrays to a list of arrays.
 Flat = Callable[..., list[jax.Array]]
@@ -23,39 +23,54 @@ _KEPT_PROGRAMS = 64
 _RULE_HOLDERS = ("custom_jvp_call", "custom_vjp_call", "flaxlap_marker")
 
 
-def _key(x: Any) -> Hashable:
-    """Equal for jaxprs, constants and parameters that evaluate alike. What is unknown stands for itself."""
-    if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr)):
-        return _jaxpr_key(versions.closed(x))
-    if isinstance(x, (tuple, list)):
-        return type(x), *map(_key, x)
-    if isinstance(x, jax.Array) and (x.ndim or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)):
-        return id(x)  # the kept program keeps it alive
-    if isinstance(x, (float, complex)) or hasattr(x, "__array__"):
-        array = np.asarray(x)
-        return array.dtype, array.shape, array.tobytes()
-    return type(x).__name__, x
+def _key(value: Any) -> Hashable:
+    """Equal for jaxprs, constants and parameters that evaluate alike."""
+    return keys.key_of(value, _special_key)
+
+
+def _special_key(value: Any) -> Hashable | None:
+    if isinstance(value, (jex.Jaxpr, jex.ClosedJaxpr)):
+        return _jaxpr_key(versions.closed(value))
+    # Each trace makes its scalars anew, so they must compare by value.
+    is_scalar = isinstance(value, jax.Array) and value.ndim == 0
+    if is_scalar and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+        with jax.transfer_guard("allow"):
+            return keys.key_of(np.asarray(value))
+    return None
+
+
+def _meaning(eqn: versions.Equation) -> object:
+    """What decides an equation's results, apart from its primitive and its operands."""
+    avals = [atom.aval for atom in eqn.invars]
+    if eqn.primitive.name in _RULE_HOLDERS:
+        return versions.sub_jaxprs(eqn)
+    if eqn.primitive.name == "flaxlap_tangents":
+        return jax.make_jaxpr(eqn.params["of"])(*avals)
+    if eqn.primitive.name == "flaxlap_kernel" and eqn.params["site"].op.is_made_by_tracing:
+        site = eqn.params["site"]
+        return site.kernels, jax.make_jaxpr(site.reference)(*avals)
+    return eqn.params
 
 
 def _jaxpr_key(closed: versions.Jaxpr) -> Hashable:
     jaxpr = closed.jaxpr
-    made = [*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
-    numbers = {var: i for i, var in enumerate(made)}
+    numbers: dict[jex.Var, int] = {}
 
-    def atoms(xs: Sequence[Any]) -> Hashable:
-        return tuple((x.aval, _key(x.val) if isinstance(x, jex.Literal) else numbers[x]) for x in xs)
+    def atoms_key(atoms: Sequence[versions.Atom]) -> Hashable:
+        """Variables are numbered in the order in which they appear."""
+        found = []
+        for atom in atoms:
+            if isinstance(atom, jex.Literal):
+                found.append((atom.aval, _key(atom.val)))
+            else:
+                found.append((atom.aval, numbers.setdefault(atom, len(numbers))))
+        return tuple(found)
 
-    def parameters(eqn: versions.Equation) -> object:
-        if eqn.primitive.name in _RULE_HOLDERS:
-            return versions.sub_jaxprs(eqn)
-        if eqn.primitive.name == "flaxlap_tangents":
-            return jax.make_jaxpr(eqn.params["of"])(*(x.aval for x in eqn.invars))
-        if eqn.primitive.name == "flaxlap_kernel" and (site := eqn.params["site"]).op.is_made_by_tracing:
-            return site.kernels, jax.make_jaxpr(site.reference)(*(x.aval for x in eqn.invars))
-        return sorted(eqn.params.items())
-
-    steps = [(e.primitive, e.ctx, atoms(e.invars), atoms(e.outvars), _key(parameters(e))) for e in jaxpr.eqns]
-    return _key(closed.consts), atoms(jaxpr.invars), atoms(jaxpr.outvars), *steps
+    parts = [_key(closed.consts), atoms_key(jaxpr.constvars), atoms_key(jaxpr.invars)]
+    for eqn in jaxpr.eqns:
+        wiring = atoms_key(eqn.invars), atoms_key(eqn.outvars)
+        parts.append((eqn.primitive, eqn.ctx, wiring, _key(_meaning(eqn))))
+    return *parts, atoms_key(jaxpr.outvars)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +91,7 @@ def shared_jit(fn: Callable[..., object], args: Sequence[object]) -> jax.stages.
     """
     jaxpr = jax.make_jaxpr(lambda *xs: fn(*xs))(*args)
     program = _Program(_key(jaxpr), jax.jit(versions.as_function(jaxpr)))
-    try:
-        return _first_seen(program).jitted
-    except TypeError:  # a parameter that cannot be hashed
-        return program.jitted
+    return _first_seen(program).jitted
 
 
 def call(fn: Flat, *args: jax.Array) -> list[jax.Array]:

@@ -1,6 +1,7 @@
 """Everything that differs between JAX or Flax versions, and every private import."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import sys
@@ -11,11 +12,12 @@ import jax
 import numpy as np
 from jax._src import core as _core
 from jax._src import custom_partitioning as _custom_partitioning
-from jax._src import dispatch as _dispatch
 from jax._src import linear_util
 from jax._src import source_info_util as _source_info
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _pe
+from jax._src.lib import xla_client as _xla_client
+from jax._src.sharding_impls import GSPMDSharding as _TiledSharding
 from jax._src.state import discharge as _discharge
 from jax.extend import core as jex
 from jax.extend import source_info_util
@@ -64,8 +66,8 @@ def rewired(
     return closed(jaxpr.jaxpr.replace(invars=[*inputs], eqns=[*eqns], outvars=[*outputs], debug_info=info))
 
 
-def with_equations(jaxpr: Jaxpr, change: Callable[[Equation], Equation], context: Callable[[], Any]) -> Jaxpr:
-    """With `change` applied to each equation, also in the jaxprs that equations hold.
+def _with_jaxprs(jaxpr: Jaxpr, change: Callable[[Any], Any], context: Callable[[], Any]) -> Jaxpr:
+    """Applies `change` to the open part of `jaxpr`, and first to that of each jaxpr that its equations hold.
 
     The rules of custom derivatives are traced later. They will be within `context()`, and changed likewise.
     """
@@ -78,8 +80,12 @@ def with_equations(jaxpr: Jaxpr, change: Callable[[Equation], Equation], context
     def of_jaxpr(own: Any) -> Any:
         if getattr(own, "jaxpr", own) is not own:
             return own.replace(jaxpr=of_jaxpr(own.jaxpr))
-        with_params = lambda eqn: eqn.replace(params={name: of(x) for name, x in eqn.params.items()})
-        return own.replace(eqns=[change(with_params(eqn) if sub_jaxprs(eqn) else eqn) for eqn in own.eqns])
+        eqns = []
+        for eqn in own.eqns:
+            if sub_jaxprs(eqn):
+                eqn = eqn.replace(params={name: of(x) for name, x in eqn.params.items()})
+            eqns.append(eqn)
+        return change(own.replace(eqns=eqns))
 
     def of(x: Any) -> Any:
         if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr)):
@@ -89,6 +95,80 @@ def with_equations(jaxpr: Jaxpr, change: Callable[[Equation], Equation], context
         return tuple(map(of, x)) if type(x) is tuple else x
 
     return of_jaxpr(jaxpr)
+
+
+def with_equations(jaxpr: Jaxpr, change: Callable[[Equation], Equation], context: Callable[[], Any]) -> Jaxpr:
+    """With `change` applied to each equation, also in the jaxprs that equations hold.
+
+    The rules of custom derivatives are traced later. They will be within `context()`, and changed likewise.
+    """
+    return _with_jaxprs(jaxpr, lambda own: own.replace(eqns=[*map(change, own.eqns)]), context)
+
+
+def is_split(aval: Type) -> bool:
+    """Whether an array of this type lies in pieces along an explicit mesh axis."""
+    spec = aval.sharding.spec if isinstance(aval, _core.ShapedArray) else ()
+    return any(part is not None for part in spec)
+
+
+def _unsplit(x: Any) -> Any:
+    """A type, a sharding or a tuple of them, with every array whole on each device."""
+    if type(x) is tuple:
+        return tuple(map(_unsplit, x))
+    if isinstance(x, jax.NamedSharding) and x.mesh.explicit_axes:
+        return x.update(spec=jax.P(*[None] * len(x.spec)))
+    return x.update(sharding=_unsplit(x.sharding)) if is_split(x) else x
+
+
+def gathered(x: Any) -> Any:
+    """The array `x`, whole on each device if it was split along an explicit mesh axis."""
+    if not is_split(jax.typeof(x)):
+        return x
+    if isinstance(x, jax.core.Tracer):
+        return jax.sharding.reshard(x, _unsplit(jax.typeof(x).sharding))
+    # A jaxpr inside an equation may hold `x`, and can hold no tracer.
+    with _core.eval_context():
+        return jax.device_put(x, _unsplit(x.sharding))
+
+
+def _with_whole_variables(jaxpr: Any) -> Any:
+    @functools.cache
+    def of_variable(var: Any) -> Any:
+        return type(var)(_unsplit(var.aval)) if is_split(var.aval) else var
+
+    def of_atoms(atoms: Sequence[Atom]) -> list[Atom]:
+        return [atom if isinstance(atom, jex.Literal) else of_variable(atom) for atom in atoms]
+
+    def of_parameter(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(of_parameter, x))
+        if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr)) and getattr(x, "consts", ()):
+            return x.replace(jaxpr=x.jaxpr, consts=[*map(gathered, x.consts)])
+        return _unsplit(x)
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        params = {name: of_parameter(x) for name, x in eqn.params.items()}
+        eqns.append(eqn.replace(invars=of_atoms(eqn.invars), outvars=of_atoms(eqn.outvars), params=params))
+    wiring = {name: of_atoms(getattr(jaxpr, name)) for name in ("constvars", "invars", "outvars")}
+    if hasattr(jaxpr, "consts"):  # From JAX 0.11 on, new variables would otherwise lose their constants.
+        wiring["consts"] = jaxpr.consts
+    return jaxpr.replace(eqns=eqns, **wiring)
+
+
+def on_whole_arrays(jaxpr: Jaxpr) -> Jaxpr:
+    """The same function, with none of its arrays split along an explicit mesh axis.
+
+    The rules merge and contract axes in ways for which JAX infers no explicit sharding. A `vmap` around the
+    function keeps its own axis split. A `shard_map` and a reference insist on their types, so they are left.
+    """
+    if not jax.sharding.get_abstract_mesh().explicit_axes or holds(jaxpr, "shard_map"):
+        return jaxpr
+    avals = [var.aval for eqn in equations(jaxpr) for var in [*eqn.invars, *eqn.outvars]]
+    if not any(map(is_split, avals)) or any(map(is_mutable, avals)):
+        return jaxpr
+    whole = _with_jaxprs(jaxpr, _with_whole_variables, contextlib.nullcontext)
+    return whole.replace(jaxpr=whole.jaxpr, consts=[*map(gathered, whole.consts)])
 
 
 def bind(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
@@ -224,43 +304,90 @@ def is_jax_primitive(primitive: Primitive) -> bool:
     return primitive in _jax_primitives
 
 
-def partitioning(ctx: mlir.LoweringRuleContext) -> str:
-    """How a custom call must be split over devices: "none", "automatic", or "unsupported" by JAX."""
+def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def partitioned_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any] | None:
+    """As many devices as XLA will split this part of the program over, or None if it cannot ask us how.
+
+    They only stand in for the program's own. JAX tells those to a lowering rule only if the whole program has
+    one concrete mesh, and refuses all other programs.
+    """
     axes: Any = ctx.module_context.axis_context
-    if hasattr(axes, "num_devices"):
-        if axes.num_devices == 1:
-            return "none"
-        return "unsupported" if axes.device_assignment is None else "automatic"
-    if not hasattr(axes, "mesh"):
-        # This is the `pmap` of JAX before 0.10, under which each device runs a program of its own.
-        return "none"
-    automatic = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
-    return "unsupported" if any(size > 1 for size in automatic) else "none"
+    if hasattr(axes, "mesh"):
+        # This is `shard_map`. JAX has no custom partitioning over the axes that it leaves automatic.
+        automatic = [size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes]
+        return None if any(size > 1 for size in automatic) else ()
+    # The `pmap` of JAX before 0.10 has no such count. Each of its devices runs a program of its own.
+    count = getattr(axes, "num_devices", 1)
+    if count == 1:
+        return ()
+    if is_for_export(ctx):
+        return None  # XLA would call back into a process that is gone.
+    try:
+        devices = jax.devices(lowering_platform(ctx))
+    except RuntimeError:
+        return None
+    return tuple(devices[:count]) if len(devices) >= count else None
 
 
-def needs_devices_to_lower(primitive: Primitive) -> None:
-    """For a primitive that lowers to `custom_partitioning`."""
-    _dispatch.prim_requires_devices_during_lowering.add(primitive)
+def tiles_of(sharding: Any, rank: int, devices: Sequence[Any]) -> np.ndarray:
+    """For each device and each axis of an array, the number of the tile that the device holds."""
+    tiles = np.zeros((len(devices), rank), int)
+    if sharding is None:
+        return tiles
+    # Any number of tiles divides the number of devices, which it may not do for the array's own sizes.
+    size = len(devices)
+    pieces = sharding.devices_indices_map((size,) * rank)
+    for position, device in enumerate(devices):
+        for axis, piece in enumerate(pieces[device]):
+            start, stop, _ = piece.indices(size)
+            tiles[position, axis] = start // (stop - start)
+    return tiles
+
+
+def sharding_of(tiles: np.ndarray, devices: Sequence[Any]) -> jax.sharding.Sharding:
+    """The inverse of `tiles_of`. Every tile must be on equally many devices."""
+    if not tiles.any():
+        return _TiledSharding.get_replicated(tuple(devices))
+    counts = (tiles.max(axis=0) + 1).tolist()
+    copies = len(devices) // int(np.prod(counts))
+    layout = _xla_client.OpSharding()
+    layout.type = _xla_client.OpSharding.Type.OTHER
+    layout.tile_assignment_dimensions = [*counts, copies] if copies > 1 else counts
+    layout.tile_assignment_devices = sorted(range(len(devices)), key=lambda i: tiles[i].tolist())
+    layout.replicate_on_last_tile_dim = copies > 1
+    return _TiledSharding(tuple(devices), layout)
 
 
 def lower_partitioned(
-    fn: Callable[..., Any], ctx: mlir.LoweringRuleContext, args: Sequence[ir.Value], identity: str
+    fn: Callable[..., Any],
+    ctx: mlir.LoweringRuleContext,
+    args: Sequence[ir.Value],
+    devices: Sequence[Any],
+    identity: str,
 ) -> Sequence[ir.Value]:
-    """Lowers `fn`, a `custom_partitioning` call that `identity` describes in full.
+    """Lowers `fn`, a `custom_partitioning` call over `devices` that `identity` describes in full.
 
-    JAX names its callbacks by their address, so the persistent compilation cache would never hit.
+    The program's text is the key of the persistent compilation cache, but JAX writes only the address of the
+    call's callbacks there. The cache would never hit, or, where JAX is told to ignore such addresses, would
+    take one kernel for another. So the call gets a name that follows from what it computes.
     """
+    axes: Any = ctx.module_context.axis_context
+    with_devices = dataclasses.replace(axes, device_assignment=tuple(devices), abstract_mesh=None)
+    ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=with_devices))
     results = mlir.lower_fun(fn, multiple_results=True)(ctx, *args)
-    callbacks = _custom_partitioning._sharding_callbacks
+
     call = results[0].owner
-    while "backend_config" not in call.attributes:  # past the constraints of an explicit mesh
+    while "backend_config" not in call.attributes:  # These are the constraints of an explicit mesh.
         call = call.operands[0].owner
-    own = callbacks[call.attributes["backend_config"].value.encode()]
-    axes = ctx.module_context.axis_context
-    devices = [device.id for device in getattr(axes, "device_assignment", None) or ()]
-    name = hashlib.sha256(repr((identity, own.mesh, devices, lowering_platform(ctx))).encode()).hexdigest()
-    ctx.module_context.add_keepalive(callbacks.setdefault(name.encode(), own))
+    name = hashlib.sha256(f"{identity} on {len(devices)} {lowering_platform(ctx)}".encode()).hexdigest()
+    registry = _custom_partitioning._sharding_callbacks
+    callbacks = registry[call.attributes["backend_config"].value.encode()]
+    ctx.module_context.add_keepalive(registry.setdefault(name.encode(), callbacks))
     call.attributes["backend_config"] = ir.StringAttr.get(name)
+    call.attributes["flaxlap.identity"] = ir.StringAttr.get(name)
     return results
 
 

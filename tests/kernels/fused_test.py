@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from flaxlap._src.kernels.elementwise import elementwise
 from flaxlap._src.kernels.fused import fused, gradients
+from flaxlap._src.kernels.fused.compiled import Compiled
+from flaxlap._src.kernels.fused.rows import Layout
 from tests.kernels import cases, programs
 
 pytestmark = [
@@ -147,6 +149,28 @@ def test_batch_stays_sharded(style):
         program = jax.jit(jax.grad(fn, (0, 1))).lower(*args).compile()
     assert program.as_text().count('target="flaxlap_fused"') == 2 and "all-gather" not in program.as_text()
     assert_agree(program(*args), jax.jit(jax.grad(loss(network), (0, 1)))(p, x))
+
+
+def test_constants_that_look_alike_stay_apart():
+    def fn(x):
+        return jnp.sin(1e-4 * x), jnp.sin(4e-4 * x), jnp.arctan2(x * 0.0, -1.0), jnp.arctan2(x * -0.0, -1.0)
+
+    x = np.full((2, 3), 3000.0)
+    with np.printoptions(precision=3, suppress=True):
+        assert_agree(jax.jit(jax.vmap(functools.partial(fused, "native", fn)))(x), fn(x))
+
+
+def test_programs_that_read_different_operands_have_different_fingerprints():
+    def fingerprint(read):
+        jaxpr = jax.make_jaxpr(lambda *xs: [jnp.sin(xs[read])])(np.ones(3), np.ones(3))
+        return Compiled(jaxpr, [Layout((3,), True)] * 2, [Layout((3,), True)]).fingerprint
+
+    assert fingerprint(0) == fingerprint(0) != fingerprint(1)
+
+
+def test_leaks_no_tracer():
+    with jax.checking_leaks():
+        jax.make_jaxpr(jax.grad(loss(in_kernel(network))))(*arrays(2))
 
 
 def test_gives_way_to_the_ops_inside():

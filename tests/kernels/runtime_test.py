@@ -1,6 +1,9 @@
 """Loading the library, and calls on a mesh."""
 
 import functools
+import os
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -40,3 +43,15 @@ def test_program_on_a_mesh_is_the_same_each_time(kind):
     assert "CustomSPMDPartitioning" in first.as_text() and first.as_text() == second.as_text()
     del first
     cases.assert_agree(second.compile()(sharded), cases.reference(op, arrays, 1), np.float64)
+
+
+@pytest.mark.needs_kernels
+def test_import_registers_the_kernels():
+    """A program from the persistent cache runs kernels that its process has never lowered."""
+    code = """if True:
+        import flaxlap, jax, numpy as np
+        x = np.ones((2, 1, 3), np.float32)
+        inner = jax.ffi.ffi_call("flaxlap_inner", jax.ShapeDtypeStruct((1, 3), x.dtype))
+        assert (inner(x, x, operands="left right") == 2).all()
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})

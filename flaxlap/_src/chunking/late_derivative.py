@@ -97,7 +97,6 @@ tangents_p.multiple_results = True
 tangents_p.def_impl(_evaluate)
 tangents_p.def_abstract_eval(lambda *_, of: [*of.types.values()])
 mlir.register_lowering(tangents_p, mlir.lower_fun(lambda *xs, of: of(*xs), multiple_results=True))
-versions.needs_devices_to_lower(tangents_p)
 versions.register_batching(tangents_p, _batch)
 ad.primitive_jvps[tangents_p] = lambda xs, ts, *, of: jvp_through(of, xs, ts)
 ad.primitive_transposes[tangents_p] = _transpose

@@ -120,7 +120,8 @@ class UserCall:
     def inputs(self) -> Any:
         """The differentiated pytree."""
         chosen = tuple(self.args[i] for i in arguments.positions(self.argnums, self.args))
-        return jax.tree.map(jnp.asarray, chosen if isinstance(self.argnums, (tuple, list)) else chosen[0])
+        chosen = jax.tree.map(lambda x: versions.gathered(jnp.asarray(x)), chosen)
+        return chosen if isinstance(self.argnums, (tuple, list)) else chosen[0]
 
     def run(self, compute: Callable[[Program], Any]) -> Any:
         """Traces the call. Returns compute(program), with the auxiliary data if there is any."""
@@ -142,6 +143,7 @@ class UserCall:
 
         with _full_precision(), _clear_errors():
             jaxpr = versions.without_local_references(jax.make_jaxpr(flat)(*jax.tree.leaves(self.inputs())))
+            jaxpr = versions.on_whole_arrays(jaxpr)
             has_branches = not self.backend and presets.holds_any(jaxpr)
             finish = functools.partial(presets.on_platform, result, jaxpr, self.backend == "gpu")
             if has_branches:

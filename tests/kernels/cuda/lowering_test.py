@@ -18,6 +18,13 @@ from tests.kernels import cases
 from tests.kernels.cuda import shapes
 
 needs_library = pytest.mark.skipif(library.load("cuda") is None, reason="needs the CUDA kernel library")
+real_check = self_check.obstacle
+
+
+@pytest.fixture(autouse=True)
+def kernels_pass_their_check(monkeypatch):
+    """The self-check needs a GPU."""
+    monkeypatch.setattr(self_check, "obstacle", lambda *_: None)
 
 
 def targets(fn, args, *platforms):
@@ -79,8 +86,10 @@ def test_each_platform_of_one_program_makes_its_own_choice():
 @needs_library
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs a machine without a GPU")
 @pytest.mark.filterwarnings("error::flaxlap.EfficiencyWarning")
-def test_auto_uses_no_kernel_that_it_cannot_check():
-    assert not targets_of_case("elementwise_plain", "auto", "cuda")
+@pytest.mark.parametrize("kernels", ["auto", "native"])
+def test_no_kernel_is_used_that_cannot_be_checked(monkeypatch, kernels):
+    monkeypatch.setattr(self_check, "obstacle", real_check)
+    assert not targets_of_case("elementwise_plain", kernels, "cuda")
 
 
 @pytest.mark.parametrize("platform", ["rocm", "cuda"])
@@ -93,8 +102,7 @@ def test_platform_without_a_library_takes_xla_unless_native(monkeypatch, platfor
 
 
 @needs_library
-def test_what_has_never_run_on_hardware_needs_native(monkeypatch):
-    monkeypatch.setattr(self_check, "obstacle", lambda *_: None)
+def test_what_has_never_run_on_hardware_needs_native():
     assert targets_of_case(shapes.CASES["attention_64_keys"], "auto", "cuda")
     for name in ("attention_65_keys", "traces_ragged", "backward_bare"):
         assert not targets_of_case(shapes.CASES[name], "auto", "cuda")

@@ -1,5 +1,6 @@
-"""kernels="auto" checks a kernel before it uses it. Here the default device stands in for a GPU."""
+"""A GPU kernel is checked before it is used. Here the default device stands in for a GPU."""
 
+import dataclasses
 import functools
 import warnings
 
@@ -10,6 +11,7 @@ import pytest
 from flax import nnx
 
 import flaxlap
+from flaxlap._src.kernels.norm import layer_norm
 from flaxlap._src.kernels.runtime import library, self_check
 from tests.kernels import cases
 
@@ -48,7 +50,7 @@ def run(case, kernels, dtype=np.float32):
 @pytest.mark.parametrize("op", OPS, ids=str)
 def test_right_kernel_passes(op, dtype):
     assert all(map(op.accepts["cuda"], op.checks))
-    assert self_check.obstacle(op, PLATFORM, np.dtype(dtype)) is None
+    assert self_check.obstacle(op, PLATFORM, np.dtype(dtype), op.checks[0]) is None
 
 
 def test_each_op_and_dtype_is_checked_once(checks):
@@ -68,11 +70,16 @@ def test_wrong_kernel_gives_way_to_xla_with_one_warning(monkeypatch, other, mess
         assert run("elementwise_plain", "auto")
 
 
-def test_native_is_not_checked(monkeypatch, checks):
+def test_native_is_checked_too(monkeypatch):
     replace_layer_norm(monkeypatch, "rms_norm")
-    with pytest.raises(AssertionError, match="Not equal to tolerance"):
-        run("layer_norm_scaled", "native")
-    assert not checks
+    with pytest.warns(flaxlap.EfficiencyWarning, match="is off by"):
+        assert not run("layer_norm_scaled", "native")
+
+
+def test_check_of_tried_shapes_does_not_vouch_for_others():
+    op = dataclasses.replace(layer_norm, has_run=lambda shapes: shapes["unit"][1] < 500)
+    verdict = lambda width: self_check.obstacle(op, PLATFORM, np.dtype("float32"), {"unit": (3, width)})
+    assert verdict(400) is None and verdict(600) == "no self-check covers this shape"
 
 
 def test_model_is_right_despite_a_wrong_kernel(monkeypatch):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,10 @@ def _arrays(xs: Sequence[Operand]) -> list[jax.Array]:
     return found
 
 
+def _placeholder(x: jax.Array) -> Any:
+    return jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype)
+
+
 def _obstacle(call: Call) -> str | None:
     metric, indices = call.context.metric, [term.index for x in call.jets for term in x.jacobian.terms]
     if call.context.kernels == "xla":
@@ -59,15 +64,17 @@ def network(call: Call) -> Sequence[Operand] | Declined:
     # The Jacobian of the input itself is a broadcast one, which all samples share.
     shared = {id(t.data) for x in call.jets for t in x.jacobian.terms if t.data.size == 1}
     samples = [x for x in _arrays(own) if id(x) not in shared]
-    results: list[Operand] = []
+    skeletons: list[Operand] = []
     journal = None if context.journal is None else context.journal[:0]
 
     def run(*traced: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(map(id, samples), traced))
         args = _mapped(lambda x: replaced.get(id(x), x), call.args)
-        results.extend(
-            interpreter.evaluate(body, args, dataclasses.replace(context, journal=journal, aliases=None))
+        results = interpreter.evaluate(
+            body, args, dataclasses.replace(context, journal=journal, aliases=None)
         )
+        # Only the structure may outlive this trace, and none of its arrays.
+        skeletons.extend(_mapped(_placeholder, results))
         return [*map(jnp.asarray, _arrays(results))]
 
     if isinstance(out := fused(context.kernels, run, *samples), str):
@@ -75,4 +82,4 @@ def network(call: Call) -> Sequence[Operand] | Declined:
     if context.journal is not None and journal:
         context.journal.extend(journal)
     arrays = iter(out)
-    return _mapped(lambda _: next(arrays), results)
+    return _mapped(lambda _: next(arrays), skeletons)

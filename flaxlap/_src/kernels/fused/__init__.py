@@ -14,7 +14,7 @@ import jax
 from flaxlap._src import versions
 from flaxlap._src.kernels.fused import jaxprs, picks
 from flaxlap._src.kernels.fused.forward import Fused
-from flaxlap._src.kernels.runtime.op import Site
+from flaxlap._src.kernels.runtime.op import Site, is_split_over_devices
 
 Results = TypeVar("Results")
 
@@ -35,6 +35,8 @@ def fused(kernels: str, fn: Callable[..., Results], *samples: object) -> Results
     jaxpr, operands = versions.prune(jaxpr), [*constants, *jax.tree.leaves(samples)]
     if not all(isinstance(var.aval.size, int) for var in jaxpr.jaxpr.invars):
         return "an array of unknown size"
+    if any(map(is_split_over_devices, operands)):
+        return "an array that is split over an explicit mesh axis"
     if versions.holds(jaxpr, *jaxprs.RULES) and any(map(versions.varying_mesh_axes, operands)):
         return "a custom rule inside shard_map"
     flat, held = versions.hoist_constants(jaxprs.flattened(jaxpr, jaxprs.CALLS + jaxprs.KERNELS))

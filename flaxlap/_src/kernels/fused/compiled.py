@@ -17,6 +17,8 @@ from flaxlap._src.kernels.fused.translation import translate
 from flaxlap._src.kernels.runtime import library
 from flaxlap._src.versions import Jaxpr
 
+library.register_early("fused")
+
 
 class Compiled:
     """`jaxpr` is the work of one sample."""
@@ -48,10 +50,13 @@ class Compiled:
 
     @property
     def fingerprint(self) -> str:
+        """Differs between any two programs that may give different results for the same operands."""
         assert isinstance(self._program, Program)
-        return hashlib.sha256(
-            b"".join(np.asarray(x).tobytes() for x in [*self._program, *self._constants])
-        ).hexdigest()
+        digest = hashlib.sha256(repr((self._read, self._operands, self._results)).encode())
+        for array in map(np.asarray, [*self._program, *self._constants]):
+            digest.update(f"{array.dtype} {array.shape}".encode())
+            digest.update(array.tobytes())
+        return digest.hexdigest()
 
     def __call__(self, batch_rank: int, *args: jax.Array) -> Sequence[jax.Array]:
         assert isinstance(self._program, Program)

@@ -177,7 +177,7 @@ class _Backward(Op):
             wanted = [args[i] for i in self._derivative.moving]
             return [_summed_like(x, like, rank) for x, like in zip(compiled(rank, *args), wanted)]
 
-        return run, compiled.fingerprint
+        return run, f"{compiled.fingerprint} by {self._derivative.moving}"
 
 
 def _summed_like(x: jax.Array, like: jax.Array, batch_rank: int) -> jax.Array:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal, Var
 
-from flaxlap._src import versions
+from flaxlap._src import keys, versions
 from flaxlap._src.kernels.fused.primitives import COSTLY
 from flaxlap._src.kernels.fused.translation import is_view, knows
 from flaxlap._src.kernels.runtime.op import kernel_p, pull_back
@@ -60,7 +60,7 @@ class Replay:
         replace: Callable[[Equation, Sequence[jax.Array], jax.Array], jax.Array] | None = None,
     ) -> None:
         self._entered, self._replace = entered, replace or (lambda eqn, args, value: value)
-        self._known: dict[Hashable, tuple[Sequence[jax.Array], Sequence[jax.Array]]] = {}
+        self._known: dict[Hashable, Sequence[jax.Array]] = {}
 
     def __call__(self, jaxpr: Jaxpr, *args: jax.Array) -> list[jax.Array]:
         values = dict(zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args], strict=True))
@@ -84,21 +84,16 @@ class Replay:
             return self(versions.sub_jaxprs(eqn)[0], *args)
         if args and _changes_nothing(eqn):
             return args
-        inputs = [
-            id(x) if isinstance(x, jax.Array) or np.ndim(x) else (repr(x), var.aval.dtype)
-            for x, var in zip(args, eqn.invars)
-        ]
-        key = (eqn.primitive, *inputs, repr(eqn.params) if knows(name) else id(eqn))
+        operands = [(keys.key_of(x), var.aval.dtype) for x, var in zip(args, eqn.invars)]
+        # The parameters of an unknown primitive may hold anything, so its equation equals only itself.
+        parameters = keys.key_of(eqn.params) if knows(name) else keys.Identity(eqn)
+        key = (eqn.primitive, *operands, parameters)
         if key not in self._known:
             axes = frozenset().union(*map(versions.varying_mesh_axes, args))
             params = eqn.params | {key: None for key in ("sharding", "out_sharding") if key in eqn.params}
             out = versions.bind(eqn.primitive, [versions.vary_over(x, axes) for x in args], params)
-            # The equation and its operands stay alive, so that their ids stay theirs.
-            self._known[key] = (
-                [eqn, *args],
-                out if eqn.primitive.multiple_results else [self._replace(eqn, args, out)],
-            )
-        return self._known[key][1]
+            self._known[key] = out if eqn.primitive.multiple_results else [self._replace(eqn, args, out)]
+        return self._known[key]
 
 
 def evaluate(jaxpr: Jaxpr, *args: jax.Array) -> list[jax.Array]:
@@ -106,7 +101,8 @@ def evaluate(jaxpr: Jaxpr, *args: jax.Array) -> list[jax.Array]:
 
 
 def flattened(jaxpr: Jaxpr, entered: Sequence[str]) -> Jaxpr:
-    return traced(functools.partial(Replay(entered), jaxpr), types(jaxpr.in_avals))
+    # A replay remembers its arrays, so it must not outlive the trace.
+    return traced(lambda *args: Replay(entered)(jaxpr, *args), types(jaxpr.in_avals))
 
 
 def _is_on_literals(eqn: Equation) -> bool:

@@ -82,4 +82,4 @@ def spelled_out(jaxpr: Jaxpr, known: Mapping[Var, np.ndarray], samples: Sequence
         spelled = _spelled(eqn, args, found[id(eqn)]) if id(eqn) in found else None
         return value if spelled is None else spelled
 
-    return jaxprs.traced(functools.partial(jaxprs.Replay((), replace), jaxpr), jaxprs.types(jaxpr.in_avals))
+    return jaxprs.traced(lambda *args: jaxprs.Replay((), replace)(jaxpr, *args), jaxprs.types(jaxpr.in_avals))

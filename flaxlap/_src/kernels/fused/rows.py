@@ -6,7 +6,7 @@ like cost nothing, and data moves only where a row that is needed does not exist
 
 import bisect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -107,18 +107,20 @@ class Rows:
     def __init__(self) -> None:
         self.all: list[Row] = []
         self.shared: list[bool] = []  # whether a row is the same for every sample
-        self._numbers: dict[Row, int] = {}
+        self._numbers: dict[Hashable, int] = {}
         self._instructions = 0
 
     def add(self, row: Row, shared: bool | None = None) -> int:
-        if row not in self._numbers:
-            self._numbers[row] = len(self.all)
+        # 0.0 and -0.0 are equal as keys and a NaN is unequal to itself, so the constants count by their bits.
+        key = (row._replace(terms=()), *((float(scale).hex(), factors) for scale, factors in row.terms))
+        if key not in self._numbers:
+            self._numbers[key] = len(self.all)
             self.all.append(row)
             if shared is None:
                 shared = row.kind != "product" and all(self.shared[i] for i in row.inputs)
             self.shared.append(shared)
             self.spend(1)
-        return self._numbers[row]
+        return self._numbers[key]
 
     def spend(self, instructions: int) -> None:
         self._instructions += instructions
@@ -126,8 +128,7 @@ class Rows:
             raise Inexpressible("too many rows for each sample")
 
     def constant(self, value: float) -> int:
-        # 0.0 and -0.0 are equal as keys, so the sign stands in a field that constants do not use.
-        return self.add(Row("sum", 0, terms=((value, ()),), operand=int(np.signbit(value))))
+        return self.add(Row("sum", 0, terms=((value, ()),)))
 
     def value_of(self, number: int) -> float | None:
         """A constant's value."""

@@ -1,5 +1,6 @@
 """Finds the compiled kernel libraries, and registers their handlers with XLA."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -99,3 +100,15 @@ def target(op: str, platform: str) -> str:
             jax.ffi.register_ffi_target(name, handler, platform=PLATFORMS[platform])
             _registered.add((name, platform))
     return name
+
+
+def register_early(op: str) -> None:
+    """Registers an op's CPU kernel when flaxlap is imported.
+
+    A process may run a program that it never lowered: one from the persistent compilation cache, a serialised
+    executable, or an export under kernels="native". A GPU's library is loaded only once a program needs it.
+    """
+    if hasattr(load("cpu"), f"flaxlap_{op}"):
+        # If this JAX refuses the handler, kernels="xla" must still work. The first use reports the error.
+        with contextlib.suppress(RuntimeError):
+            target(op, "cpu")

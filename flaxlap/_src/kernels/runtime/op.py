@@ -5,6 +5,7 @@ operand and result has the same number of leading batch axes, one for each `vmap
 shares has size 1 there.
 """
 
+import contextlib
 import dataclasses
 import functools
 import typing
@@ -23,7 +24,7 @@ from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels.runtime import library, partition, self_check
 
 MAX_BATCH_RANK = 4  # kMaxBatchRank in batched.h
-
+_WIDE_DTYPES = (np.dtype("float64"), np.dtype("complex128"), np.dtype("int64"))
 
 Avals = Sequence[jax.core.ShapedArray]
 Tangent = jax.Array | ad.Zero
@@ -50,10 +51,14 @@ class Op:
     # A jvp rule, for an op whose backward pass has a kernel.
     derivative: Callable[["Site", Sequence[jax.Array], Sequence[Tangent]], Pair] | None = None
     # Shapes of one sample's operands on which a GPU kernel is checked before its first use. They reach every
-    # tile size, and both aligned and ragged rows.
+    # tile size, and both aligned and ragged rows. If `has_run` is false for some shapes, one must be such.
     checks: Sequence[Mapping[str, Shape]] = ()
     # Turns normal random numbers into a valid value of the named operand, for those checks.
     admissible: Callable[[str, np.ndarray], np.ndarray] = lambda name, x: x
+
+    def __post_init__(self) -> None:
+        if "cpu" in self.accepts:
+            library.register_early(self.name)
 
     @property
     def is_made_by_tracing(self) -> bool:
@@ -66,7 +71,7 @@ class Op:
     def __call__(self, kernels: str, **operands: jax.Array | None) -> tuple[jax.Array, ...]:
         present = {name: x for name in self.operands if (x := operands.pop(name, None)) is not None}
         assert not operands, f"unknown operands {[*operands]}"
-        if kernels == "xla":
+        if kernels == "xla" or any(map(is_split_over_devices, present.values())):
             return self.reference(**present)
         return tuple(Site(self, tuple(present), kernels)(*present.values()))
 
@@ -92,10 +97,14 @@ class Op:
         shapes = {name: aval.shape[site.batch_rank :] for name, aval in zip(site.names, avals)}
         if not all(aval.size for aval in avals) or not accepts(shapes):
             return "shape"
-        if site.kernels == "auto" and platform != "cpu" and not (platform == "cuda" and self.has_run(shapes)):
-            return self_check.UNTRIED
-        is_checked = site.kernels == "auto" or (site.kernels, platform) == ("native", "rocm")
-        return self_check.obstacle(self, platform, dtypes.pop()) if is_checked else None
+        has_run = platform == "cpu" or (
+            platform == "cuda" and self.has_run(shapes) and not self_check.has_old_cuda_device()
+        )
+        if site.kernels == "auto" and not has_run:
+            return 'it has never run on this hardware, so it needs kernels="native"'
+        if site.kernels == self_check.UNCHECKED:
+            return None
+        return self_check.obstacle(self, platform, dtypes.pop(), shapes)
 
     def rewritten(self, site: "Site", avals: Avals) -> Callable[..., Sequence[jax.Array]] | None:
         """An equal function to lower in this op's place."""
@@ -126,6 +135,11 @@ class Op:
             site.reference, zeros, linear, dict(enumerate(map(ad.instantiate_zeros, cotangents)))
         )
         return [dict(zip(linear, pulled)).get(i) for i in range(len(args))]
+
+
+def is_split_over_devices(x: jax.Array) -> bool:
+    """Whether one sample's array lies in pieces on an explicit mesh axis. A kernel needs it whole."""
+    return versions.is_split(jax.typeof(x))
 
 
 def positional(
@@ -171,9 +185,9 @@ class Site:
         def over(rank: int, *xs: jax.Array) -> Any:
             if not rank:
                 return fn(**dict(zip(self.names, xs)))
-            size = np.broadcast_shapes(*(x.shape[:1] for x in xs))[0]
-            axes = [0 if len(x) == size else None for x in xs]
-            own = [x if len(x) == size else jax.lax.squeeze(x, [0]) for x in xs]
+            (size,) = jax.lax.broadcast_shapes(*(x.shape[:1] for x in xs))
+            axes = [0 if x.shape[0] == size else None for x in xs]
+            own = [jax.lax.squeeze(x, [0]) if axis is None else x for x, axis in zip(xs, axes)]
             return jax.vmap(functools.partial(over, rank - 1), axes)(*own)
 
         return list(over(self.batch_rank, *args))
@@ -253,29 +267,48 @@ def pull_back(
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
-    platform, avals = versions.lowering_platform(ctx), typing.cast(Avals, ctx.avals_in)
-    split = "none" if site.local else versions.partitioning(ctx)
-    if site.obstacle(platform, avals) or split == "unsupported":
-        return mlir.lower_fun(site.without_kernel, multiple_results=True)(ctx, *args)
-    if rewritten := site.op.rewritten(site, avals):
-        return mlir.lower_fun(rewritten, multiple_results=True)(ctx, *args)
+    # The program may have been traced with 64 bits enabled, and be lowered outside that context.
+    is_wide = any(aval.dtype in _WIDE_DTYPES for aval in typing.cast(Avals, ctx.avals_in))
+    with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+        return _lower_site(ctx, args, site)
+
+
+def _lower_site(ctx: mlir.LoweringRuleContext, args: Sequence[Any], site: Site) -> Any:
+    def lowered(fn: Callable[..., Sequence[jax.Array]]) -> Any:
+        return mlir.lower_fun(fn, multiple_results=True)(ctx, *args)
+
+    platform = versions.lowering_platform(ctx)
+    operands, results = typing.cast(Avals, ctx.avals_in), typing.cast(Avals, ctx.avals_out)
+    # An exported program must load anywhere, also where flaxlap is missing or is of another version.
+    if site.kernels == "auto" and versions.is_for_export(ctx):
+        return lowered(site.without_kernel)
+    devices = () if site.local else versions.partitioned_devices(ctx)
+    if site.obstacle(platform, operands) or devices is None:
+        return lowered(site.without_kernel)
+    rewritten = site.op.rewritten(site, operands)
+    if rewritten:
+        return lowered(rewritten)
+
     call, fingerprint = site.op.native(site) or (None, "")
     if platform == "tpu" and site.op.on_tpu:
         call = functools.partial(site.op.on_tpu, site)
-    if split == "automatic":
+    if devices:
+        if platform != "tpu" and call is None:
+            # The call of each device is lowered while XLA compiles, which a hit in the cache skips.
+            library.target(site.op.name, platform)
         local = functools.partial(kernel_p.bind, site=dataclasses.replace(site, local=True))
-        sharded = partition.over_batch(local, site.op.split_rank(site), ctx.avals_in, ctx.avals_out)
-        identity = (site, ctx.avals_in, ctx.avals_out, fingerprint, library.fingerprint(platform))
-        return versions.lower_partitioned(sharded, ctx, args, repr(identity))
+        rank = site.op.split_rank(site)
+        sharded = partition.over_batch(local, rank, operands, results, devices)
+        identity = (site, rank, operands, results, fingerprint, library.fingerprint(platform))
+        return versions.lower_partitioned(sharded, ctx, args, devices, repr(identity))
     if call:
-        return mlir.lower_fun(call, multiple_results=True)(ctx, *args)
+        return lowered(call)
     target = library.target(site.op.name, platform)
     return jax.ffi.ffi_lowering(target)(ctx, *args, operands=" ".join(site.names))
 
 
 kernel_p.def_abstract_eval(lambda *avals, site: site.results(avals))
 versions.register_batching(kernel_p, _batch)
-versions.needs_devices_to_lower(kernel_p)
 ad.primitive_jvps[kernel_p] = lambda primals, tangents, *, site: site.op.jvp(site, primals, tangents)
 ad.primitive_transposes[kernel_p] = lambda cotangents, *args, site: site.op.transpose(site, cotangents, *args)
 mlir.register_lowering(kernel_p, _lower)

@@ -8,8 +8,8 @@ import concurrent.futures
 import functools
 import threading
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -17,20 +17,37 @@ import numpy as np
 from flaxlap._src import errors
 from flaxlap._src.algebra.support import Shape
 
-if TYPE_CHECKING:
-    from flaxlap._src.kernels.runtime.op import Op
-
 PLATFORMS = {"cuda", "rocm"}
-UNTRIED = 'it has never run on this hardware, so it needs kernels="native"'
+# The value of `kernels` under which the check itself calls a kernel.
+UNCHECKED = "unchecked"
 
 _SAMPLES = 3
 _TOLERANCE = 1000  # in epsilons of the largest result
 
+Shapes = Mapping[str, Shape]
+
+
+class Checkable(Protocol):
+    """What the check needs of an op. `Op` describes the members."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def reference(self) -> Callable[..., tuple[jax.Array, ...]]: ...
+    @property
+    def has_run(self) -> Callable[[Shapes], bool]: ...
+    @property
+    def checks(self) -> Sequence[Shapes]: ...
+    @property
+    def admissible(self) -> Callable[[str, np.ndarray], np.ndarray]: ...
+    def __call__(self, kernels: str, **operands: jax.Array | None) -> tuple[jax.Array, ...]: ...
+
+
 _lock = threading.Lock()
-_verdicts: dict[tuple[str, str, np.dtype], str | None] = {}
+_verdicts: dict[tuple[str, str, np.dtype, bool], str | None] = {}
 
 
-def _draw(rng: np.random.Generator, op: "Op", name: str, shape: Shape, dtype: np.dtype) -> np.ndarray:
+def _draw(rng: np.random.Generator, op: Checkable, name: str, shape: Shape, dtype: np.dtype) -> np.ndarray:
     x = op.admissible(name, rng.normal(size=(_SAMPLES, *shape)))
     return x.astype(dtype) if x.dtype.kind == "f" else x
 
@@ -42,9 +59,16 @@ def _devices(platform: str) -> list[Any]:
         return []
 
 
-def _disagreement(op: "Op", dtype: np.dtype, device: Any) -> str | None:
+def has_old_cuda_device() -> bool:
+    """Whether a GPU here is older than Ampere. No kernel has run on such a one."""
+    return any(float(getattr(device, "compute_capability", 8)) < 8 for device in _devices("cuda"))
+
+
+def _disagreement(op: Checkable, checks: Sequence[Shapes], dtype: np.dtype, device: Any) -> str | None:
     rng = np.random.default_rng(0)
-    cases = [{name: _draw(rng, op, name, shape, dtype) for name, shape in case.items()} for case in op.checks]
+    cases = []
+    for shapes in checks:
+        cases.append({name: _draw(rng, op, name, shape, dtype) for name, shape in shapes.items()})
 
     def run(fn: Callable[..., Any], device: Any) -> list[np.ndarray]:
         program = jax.jit(lambda cases: [y for case in cases for y in jax.vmap(fn)(**case)])
@@ -52,7 +76,7 @@ def _disagreement(op: "Op", dtype: np.dtype, device: Any) -> str | None:
             return jax.device_get(program(jax.device_put(cases, device)))
 
     try:
-        results = run(functools.partial(op, "unchecked"), device)
+        results = run(functools.partial(op, UNCHECKED), device)
     except (RuntimeError, FloatingPointError) as error:
         return f"it did not run ({error})"
     # The CPU compiles the reference sooner, if JAX may use it.
@@ -63,16 +87,18 @@ def _disagreement(op: "Op", dtype: np.dtype, device: Any) -> str | None:
     return None
 
 
-def _check(op: "Op", platform: str, dtype: np.dtype) -> str | None:
+def _check(op: Checkable, platform: str, dtype: np.dtype, has_run: bool) -> str | None:
+    # Shapes that have never run may take other code, which a check of the tried shapes must not launch.
+    checks = [shapes for shapes in op.checks if op.has_run(shapes) == has_run]
+    if not checks:
+        return "no self-check covers this shape"
     devices = {device.device_kind: device for device in reversed(_devices(platform))}
     if not devices:
         return f"no {platform} device to check the kernel on"
-    if platform == "cuda" and any(float(getattr(x, "compute_capability", 8)) < 8 for x in devices.values()):
-        return UNTRIED
     for kind, device in devices.items():
         # A new thread is outside the caller's traces, meshes and other JAX contexts.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            problem = pool.submit(_disagreement, op, dtype, device).result()
+            problem = pool.submit(_disagreement, op, checks, dtype, device).result()
         if problem:
             warnings.warn(
                 f"flaxlap's {dtype} {op.name} kernel failed its check on {kind}: {problem}. The slower XLA "
@@ -86,11 +112,13 @@ def _check(op: "Op", platform: str, dtype: np.dtype) -> str | None:
     return None
 
 
-def obstacle(op: "Op", platform: str, dtype: np.dtype) -> str | None:
-    """Why the op's kernel cannot be trusted here, or None if it can."""
+def obstacle(op: Checkable, platform: str, dtype: np.dtype, shapes: Shapes) -> str | None:
+    """Why the op's kernel cannot be trusted here with operands of these shapes, or None if it can."""
     if platform not in PLATFORMS:
         return None
+    has_run = op.has_run(shapes)
+    key = (op.name, platform, dtype, has_run)
     with _lock:
-        if (key := (op.name, platform, dtype)) not in _verdicts:
-            _verdicts[key] = _check(op, platform, dtype)
+        if key not in _verdicts:
+            _verdicts[key] = _check(op, platform, dtype, has_run)
         return _verdicts[key]
