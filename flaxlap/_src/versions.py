@@ -382,7 +382,9 @@ def lower_partitioned(
     call = results[0].owner
     while "backend_config" not in call.attributes:  # These are the constraints of an explicit mesh.
         call = call.operands[0].owner
-    name = hashlib.sha256(f"{identity} on {len(devices)} {lowering_platform(ctx)}".encode()).hexdigest()
+    # JAX keeps only the callbacks that the present partitioner needs.
+    setting = (len(devices), lowering_platform(ctx), getattr(jax.config, "jax_use_shardy_partitioner", True))
+    name = hashlib.sha256(f"{identity} {setting}".encode()).hexdigest()
     registry = _custom_partitioning._sharding_callbacks
     callbacks = registry[call.attributes["backend_config"].value.encode()]
     ctx.module_context.add_keepalive(registry.setdefault(name.encode(), callbacks))
