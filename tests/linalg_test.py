@@ -93,25 +93,76 @@ def test_slogdet_with_a_diagonal_metric(name, weights):
     assert_matches_oracle(lambda x: CASES[name](curved(x)), X, weights=weights, matrix=matrix)
 
 
+def det_by_minors(a):
+    if len(a) == 1:
+        return a[0, 0]
+    return sum((-1) ** j * a[0, j] * det_by_minors(jnp.delete(a[1:], j, 1)) for j in range(len(a)))
+
+
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_det_of_a_singular_matrix(size):
-    """Right wherever JAX's own Hessian is; elsewhere NaN, and never a wrong number."""
-    matrix = np.arange(1.0, 1 + size * size).reshape(size, size) ** 2
-    matrix[1] = 2 * matrix[0]
-    weights = indefinite(matrix)
+def test_det_at_and_near_a_singular_matrix(size):
+    singular = np.arange(1.0, 1 + size * size).reshape(size, size) ** 2
+    singular[1] = 2 * singular[0]
+    weights = indefinite(singular)
+    exact = jax.jit(lambda a: nested_autodiff(det_by_minors, a, weights))
+    ours = jax.jit(flaxlap.forward_laplacian(jnp.linalg.det, weights=weights))
+    near = singular + 1e-3 * normal(0, size, size)
+    assert_close(ours(near), exact(near))
 
-    def by_minors(a):
-        return (
-            a[0, 0]
-            if len(a) == 1
-            else sum((-1) ** j * a[0, j] * by_minors(jnp.delete(a[1:], j, 1)) for j in range(len(a)))
-        )
+    found, expected = ours(singular), exact(singular)
+    assert_close((found.value, found.jacobian), (expected.value, expected.jacobian))
+    if np.isnan(found.laplacian):
+        # JAX's own rule for det divides by a pivot. Only where that fails too may the Laplacian be NaN.
+        assert np.isnan(jax.jit(jax.hessian(jnp.linalg.det))(singular)).any()
+    else:
+        assert_close(found.laplacian, expected.laplacian)
 
-    exact = jax.jit(lambda a: nested_autodiff(by_minors, a, weights))(matrix)
-    found = jax.jit(flaxlap.forward_laplacian(jnp.linalg.det, weights=weights))(matrix)
-    theirs = jnp.sum(jax.jit(jax.hessian(jnp.linalg.det))(matrix).reshape(weights.shape) * weights)
-    if np.isclose(theirs, exact.laplacian) or np.isfinite(found.laplacian):
-        assert_close(found, exact)
+
+def orbitals(r, is_dense):
+    """Returns a matrix with a row for each of 6 particles. If it is dense, each row depends on them all."""
+    hidden, out = normal(0, 3, 16).astype(r.dtype), normal(1, 16, 6).astype(r.dtype)
+    features = r + jnp.tanh(r).mean(0) if is_dense else r
+    return jnp.tanh(features @ hidden / 3) @ out
+
+
+@pytest.mark.parametrize(
+    ("kernels", "structure"),
+    [("auto", "dense"), ("xla", "dense"), ("auto", "sparse"), ("auto", "full_weights"), ("auto", "complex")],
+)
+def test_slogdet_near_a_node_in_any_layout_and_units(kernels, structure):
+    """Two particles nearly meet, and the kinetic energy is a small difference of two large terms."""
+    walkers = normal(2, 256, 6, 3)
+    walkers[:, 1] = walkers[:, 2] + 1e-2 * normal(3, 256, 3)
+    walkers = walkers.astype(np.float32)
+    weights = np.eye(18, dtype=np.float32) + np.float32(0.1) * (structure == "full_weights")
+
+    def log_psi(r, scales, is_turned):
+        matrix = orbitals(r, structure != "sparse")
+        if structure != "sparse":
+            matrix = jnp.where(is_turned, matrix.T, matrix)
+        if structure == "complex":
+            matrix = matrix * np.exp(1j * normal(4, 6)).astype(np.complex64)
+        return jnp.linalg.slogdet(matrix * scales)[1]
+
+    def energies(jet_of):
+        def energy(r, scales, is_turned):
+            jet = jet_of(lambda r: log_psi(r, scales, is_turned), r)
+            gradient = jet.jacobian.ravel().astype(np.float64)
+            return jet.laplacian + gradient @ weights @ gradient
+
+        return jax.jit(jax.vmap(energy, (0, 0, None)))
+
+    options = dict(kernels=kernels, weights=weights if structure == "full_weights" else None)
+    ours = energies(lambda fn, r: flaxlap.forward_laplacian(fn, **options)(r))
+    nested = energies(lambda fn, r: nested_autodiff(fn, r, weights, reverse=True))
+    ones = np.ones((256, 6, 6), np.float32)
+    powers = np.float32(2) ** np.random.default_rng(5).integers(-40, 41, (2, 256, 6)).astype(np.float32)
+    rescaled = powers[0, :, :, None] * powers[1, :, None, :]
+    exact = nested(walkers.astype(np.float64), ones, False)
+    for is_turned in (False, True):
+        yardstick = np.median(abs(nested(walkers, ones, is_turned) - exact))
+        for scales in (ones, rescaled):
+            assert np.median(abs(ours(walkers, scales, is_turned) - exact)) < 1.5 * yardstick
 
 
 def test_namesake_of_slogdet_keeps_its_meaning():

@@ -8,7 +8,7 @@ from flaxlap._src.kernels.attention import attention
 from flaxlap._src.kernels.dense import dense, product
 from flaxlap._src.kernels.elementwise import elementwise
 from flaxlap._src.kernels.elementwise_backward import elementwise_backward
-from flaxlap._src.kernels.factors import cholesky, inverse, orthonormal
+from flaxlap._src.kernels.factors import cholesky, inverse, orthonormal, split_inverse
 from flaxlap._src.kernels.grouped import grouped
 from flaxlap._src.kernels.inner import inner
 from flaxlap._src.kernels.norm import layer_norm, rms_norm
@@ -35,7 +35,7 @@ AXES = {
     | dict(query_laplacian="nhd", key_laplacian="mhd", value_laplacian="mhe")
     | dict(bias_jacobian="khnm", bias_laplacian="hnm", mask="hnm", diagonal="k"),
     slogdet: dict(matrix="gnn", jacobian="kgnn", laplacian="gnn", diagonal="k"),
-    **{op: dict(matrix="gnn") for op in (inverse, orthonormal, cholesky)},
+    **{op: dict(matrix="gnn") for op in (inverse, split_inverse, orthonormal, cholesky)},
     traces: dict(transposed="gnn", jacobian="kgnn"),
     elementwise_backward: dict(
         jacobian="kro", of_jacobian="kro", of_laplacian="ro", laplacian="ro", **_ACTIVATION
@@ -55,6 +55,7 @@ _REQUIRED = {
     slogdet: 2,
     traces: 2,
     inverse: 1,
+    split_inverse: 1,
     orthonormal: 1,
     cholesky: 1,
     elementwise_backward: 4,
@@ -118,7 +119,11 @@ CASES = {
     "slogdet_small": (slogdet, dict(k=7, g=5, n=7), "laplacian diagonal"),
     "slogdet_medium": (slogdet, dict(k=4, g=2, n=21), "laplacian"),
     "slogdet_large": (slogdet, dict(k=2, g=1, n=64), "laplacian"),
-    **{f"{op}_{n}": (op, dict(g=2, n=n), "") for op in (inverse, orthonormal, cholesky) for n in (1, 37)},
+    **{
+        f"{op}_{n}": (op, dict(g=2, n=n), "")
+        for op in (inverse, split_inverse, orthonormal, cholesky)
+        for n in (1, 37)
+    },
 }
 
 

@@ -1,23 +1,15 @@
 """Factors of small matrices. LAPACK's threads would spin afterwards, on the cores that XLA needs."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flaxlap._src.kernels.factors import inverses
 from flaxlap._src.kernels.runtime.op import Op
 
 _LARGEST = 512  # these kernels are not blocked, so two matrices should fit in the second-level cache
-
-
-def invert(matrix: jax.Array) -> jax.Array:
-    """`jnp.linalg.inv` cannot be batched over an explicit mesh axis, because its identity is not."""
-    identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
-    return jnp.linalg.solve(matrix, identity + 0 * lax.stop_gradient(matrix))
-
-
-def _inverse(matrix: jax.Array) -> tuple[jax.Array, ...]:
-    """The inverse, the sign and log |det|."""
-    return invert(matrix), *jnp.linalg.slogdet(matrix)
 
 
 def _orthonormal(matrix: jax.Array) -> tuple[jax.Array]:
@@ -33,8 +25,12 @@ def _cholesky(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     )
 
 
-# Each takes matrix[G, N, N].
-inverse, orthonormal, cholesky = (
-    Op(name, ("matrix",), reference, accepts={"cpu": lambda shapes: shapes["matrix"][1] <= _LARGEST})
-    for name, reference in dict(inverse=_inverse, orthonormal=_orthonormal, cholesky=_cholesky).items()
-)
+def _op(name: str, reference: Callable[..., tuple[jax.Array, ...]]) -> Op:
+    """Returns an op that takes matrix[G, N, N]."""
+    return Op(name, ("matrix",), reference, accepts={"cpu": lambda shapes: shapes["matrix"][1] <= _LARGEST})
+
+
+inverse = _op("inverse", inverses.whole_inverse)
+split_inverse = _op("split_inverse", inverses.split_inverse)
+orthonormal = _op("orthonormal", _orthonormal)
+cholesky = _op("cholesky", _cholesky)

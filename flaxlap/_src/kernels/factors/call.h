@@ -38,6 +38,19 @@ struct InverseCall : MatrixCall<T> {
 };
 
 template <class T>
+struct SplitInverseCall : MatrixCall<T> {
+  Batched<T> out_left, out_sign, out_logarithm;
+
+  template <class Reader>
+  void Read(Reader& in) {
+    MatrixCall<T>::Read(in);
+    out_left = in.Result("result 1", {this->matrices, this->size, this->size});
+    out_sign = in.Result("result 2", {this->matrices});
+    out_logarithm = in.Result("result 3", {this->matrices});
+  }
+};
+
+template <class T>
 struct CholeskyCall : MatrixCall<T> {
   Batched<T> out_inverse;
 

@@ -15,5 +15,6 @@ Work Divide(const MatrixCall<T>& c, int64_t) {
 }  // namespace flaxlap::cpu
 
 FLAXLAP_CPU_HANDLER(inverse, flaxlap::InverseCall);
+FLAXLAP_CPU_HANDLER(split_inverse, flaxlap::SplitInverseCall);
 FLAXLAP_CPU_HANDLER(orthonormal, flaxlap::OrthonormalCall);
 FLAXLAP_CPU_HANDLER(cholesky, flaxlap::CholeskyCall);

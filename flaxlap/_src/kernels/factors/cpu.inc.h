@@ -22,10 +22,32 @@ void ForMatrices(const MatrixCall<T>& call, Tasks& tasks, Factor factor) {
   }
 }
 
+// Like ForMatrices, but calls invert(a, inverse, at), and writes the upper factor as the first result.
+template <class T, class Invert>
+void ForInverses(const MatrixCall<T>& call, Tasks& tasks, Invert invert) {
+  const int64_t n = call.size;
+  std::vector<T> lower(n * Padded<T>(n)), scales(2 * Padded<T>(n));
+  std::vector<int64_t> order(n);
+  ForMatrices(call, tasks, [&](Square<T, T> a, Square<T, T> upper, auto at) {
+    invert(a, SplitInverse<T, T>{upper, {lower.data(), n}, order.data(), scales.data()}, at);
+  });
+}
+
 template <class T>
 void Run(const InverseCall<T>& call, Tasks& tasks) {
-  ForMatrices(call, tasks, [&](Square<T, T> a, Square<T, T> inverse, auto at) {
-    std::tie(*at(call.out_sign, 1), *at(call.out_logarithm, 1)) = Invert(a, inverse);
+  ForInverses(call, tasks, [&](Square<T, T> a, const SplitInverse<T, T>& inverse, auto at) {
+    std::tie(*at(call.out_sign, 1), *at(call.out_logarithm, 1)) = inverse.SetWhole(a);
+  });
+}
+
+template <class T>
+void Run(const SplitInverseCall<T>& call, Tasks& tasks) {
+  ForInverses(call, tasks, [&](Square<T, T> a, const SplitInverse<T, T>& inverse, auto at) {
+    std::tie(*at(call.out_sign, 1), *at(call.out_logarithm, 1)) = inverse.Set(a);
+    T* const left = at(call.out_left, a.n * a.n);
+    for (int64_t i = 0; i < a.n; ++i) {
+      for (int64_t j = 0; j < a.n; ++j) left[i * a.n + inverse.order[j]] = inverse.lower(i, j);
+    }
   });
 }
 

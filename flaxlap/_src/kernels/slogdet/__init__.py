@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels import traces
-from flaxlap._src.kernels.factors import invert
+from flaxlap._src.kernels.factors.inverses import split_inverse
 from flaxlap._src.kernels.runtime.op import Op
 
 
@@ -34,12 +35,14 @@ def _compose(
         weights = None if diagonal is None else diagonal.astype(whole["matrix"].dtype)
         sign, logarithm, moved, total = _compose(traces.reference, **whole, diagonal=weights)
         return sign.real, logarithm, moved.real, total.real, sign.imag, moved.imag, total.imag
-    sign, logarithm = jnp.linalg.slogdet(matrix)
-    transposed = invert(matrix).mT
-    moved, squares = traces_of(transposed=transposed, jacobian=jacobian)
+    right, left, sign, logarithm = split_inverse(matrix)
+    # left @ J @ right has the traces of A^-1 J, and is more accurate near a node.
+    half_solved = jnp.einsum("kgij,gjl->kgil", jacobian, right, precision=HIGHEST)
+    moved, squares = traces_of(transposed=left.mT, jacobian=half_solved)
     total = -jnp.sum(squares if diagonal is None else squares * diagonal[:, None], 0)
     if laplacian is not None:
-        total += jnp.sum(transposed * laplacian, (-2, -1))
+        inverse = jnp.matmul(right, left, precision=HIGHEST)
+        total += jnp.sum(inverse.mT * laplacian, (-2, -1))
     return sign, logarithm, moved, total
 
 

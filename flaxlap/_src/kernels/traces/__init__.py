@@ -8,10 +8,10 @@ from flaxlap._src.kernels.runtime.op import Op
 
 
 def reference(
-    transposed: jax.Array,  # [G, N, N], the transpose of A^-1
+    transposed: jax.Array,  # [G, N, N], the transpose of a matrix B
     jacobian: jax.Array,  # [K, G, N, N]
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns tr M and tr(M M), each [K, G], for M = A^-1 J."""
+    """Returns tr M and tr(M M), each [K, G], for M = B J."""
     moved = jnp.einsum("gji,kgjl->kgil", transposed, jacobian, precision=HIGHEST)
     return jnp.trace(moved, axis1=-2, axis2=-1), jnp.sum(moved * moved.mT, (-2, -1))
 

@@ -25,7 +25,10 @@ FLAXLAP_INLINE void StorePart(float* to, __m256 v, int lanes) {
     _mm_storeu_si64(to + (lanes & 4), _mm_castps_si128(half));
     half = _mm_movehl_ps(half, half);
   }
-  if (lanes & 1) _mm_storeu_si32(to + (lanes & 6), _mm_castps_si128(half));
+  if (lanes & 1) {
+    const float last = _mm_cvtss_f32(half);
+    __builtin_memcpy(to + (lanes & 6), &last, sizeof last);
+  }
 }
 FLAXLAP_INLINE void StorePart(double* to, __m256d v, int lanes) {
   StorePart(reinterpret_cast<float*>(to), _mm256_castpd_ps(v), 2 * lanes);

@@ -10,7 +10,7 @@ namespace flaxlap::cpu::portable {
 #include FLAXLAP_KERNEL
 }
 
-#ifdef __x86_64__
+#ifdef FLAXLAP_HAS_AVX_KERNELS
 #include <immintrin.h>
 
 #define FLAXLAP_PRAGMA(words) _Pragma(#words)
@@ -50,5 +50,5 @@ namespace flaxlap::cpu {
 namespace avx2 = portable;
 namespace avx512 = portable;
 }
-#endif  // __x86_64__
+#endif  // FLAXLAP_HAS_AVX_KERNELS
 // clang-format on

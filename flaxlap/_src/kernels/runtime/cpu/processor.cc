@@ -13,7 +13,7 @@ static std::atomic<int> highest_allowed{kAvx512};
 
 int ChosenInstructionSet() {
   int best = kPortable;
-#ifdef __x86_64__
+#ifdef FLAXLAP_HAS_AVX_KERNELS
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) best = kAvx2;
   if (best == kAvx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl"))

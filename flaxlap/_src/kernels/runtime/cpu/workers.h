@@ -17,6 +17,12 @@
 
 #include "flaxlap/_src/kernels/runtime/batched.h"
 
+// GCC on Windows does not align the stack for vectors of more than 16 bytes, yet spills them with aligned
+// moves, so AVX code would crash there. MinGW therefore gets only the portable kernels.
+#if defined(__x86_64__) && !defined(__MINGW32__) && !defined(__CYGWIN__)
+#define FLAXLAP_HAS_AVX_KERNELS
+#endif
+
 #define FLAXLAP_INLINE inline __attribute__((always_inline))
 #define FLAXLAP_INLINE_LAMBDA __attribute__((always_inline))
 #define FLAXLAP_UNROLL _Pragma("GCC unroll 8")
