@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType
 
 import flaxlap
-from flaxlap._src.optimizers import jacobians
+from flaxlap._src.optimizers import gram, jacobians
 
 DAMPING = 0.03
 
@@ -38,7 +39,7 @@ def as_reals(tree):
     return jnp.concatenate([jnp.stack([x.real, x.imag], -1).ravel() for x in jax.tree.leaves(tree)])
 
 
-def dense(fns, params, batches, targets=None, center=False, start=None):
+def dense(fns, params, batches, targets=None, center=False, start=None, weights=None):
     """Every number has an imaginary part here. That of a real parameter has a zero column."""
     leaves, tree = jax.tree.flatten(params)
 
@@ -48,11 +49,13 @@ def dense(fns, params, batches, targets=None, center=False, start=None):
         return tree.unflatten([p.reshape(x.shape) for p, x in zip(own, leaves)])
 
     rows = []
-    for fn, batch, t in zip(fns, batches, targets or [None] * len(fns)):
+    for fn, batch, t, w in zip(fns, batches, targets or [None] * len(fns), weights or [None] * len(fns)):
         outputs = lambda vector, x, fn=fn: (as_reals(fn(unravel(vector), x)),) * 2
         j, values = jax.jit(jax.vmap(jax.jacrev(outputs, has_aux=True), (None, 0)))(as_reals(params), batch)
         both = np.concatenate([j, np.array(values if t is None else jax.vmap(as_reals)(t))[..., None]], -1)
-        rows.append((both - center * both.mean(0)).reshape(-1, both.shape[-1]) / len(both) ** 0.5)
+        shares = np.full(len(both), 1 / len(both)) if w is None else w / np.sum(w)
+        centred = both - center * np.tensordot(shares, both, 1)
+        rows.append((centred * np.sqrt(shares)[:, None, None]).reshape(-1, both.shape[-1]))
     j, t = np.concatenate(rows)[:, :-1], np.concatenate(rows)[:, -1]
     start = np.zeros(j.shape[1]) if start is None else np.array(as_reals(start))
     u, s, vt = np.linalg.svd(j, full_matrices=False)
@@ -65,6 +68,12 @@ def jitted(fn, **options):
 
 def assert_close(step, expected):
     np.testing.assert_allclose(as_reals(step), expected, rtol=1e-8, atol=1e-11)
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    """Has the Gram matrices of these tests cut into tiles, as large ones are."""
+    monkeypatch.setattr(gram, "_LEAST_CPU_TILE", 3)
 
 
 @pytest.fixture
@@ -176,6 +185,63 @@ def test_terms_with_networks_of_their_own(factored):
     assert len(factored) == 4
 
 
+@pytest.mark.parametrize("samples", [4, 20])
+def test_sample_weights_leave_out_bad_samples(factored, samples):
+    params, batch = mlp(2, 3, 1), (normal(samples, 2, seed=3), normal(3, 2, seed=4))
+    targets, weights = (normal(samples, 1, seed=5), None), (np.arange(samples), np.array([True, False, True]))
+    expected = dense([apply, apply], params, batch, targets, True, weights=weights)
+    batch, targets = (batch[0].at[0].set(jnp.nan), batch[1]), (targets[0].at[0].set(jnp.inf), None)
+    assert_close(
+        jitted((apply, apply), center=True)(params, batch, targets, sample_weights=weights), expected
+    )
+
+
+def nearly_singular_problem(samples):
+    """A float32 network on a narrow strip, and its exact step as a function of a damping relative to tr F."""
+    params = jax.tree.map(np.float32, mlp(2, 12, 1))
+    x = np.float32(normal(samples, 2, seed=3)) * np.float32([0.5, 0.05])
+    fn = lambda params, x: apply(params, x)[0] - jnp.sin(x[0])
+    flat = lambda x: (fn(params, x), ravel_pytree(jax.grad(fn)(params, x))[0])
+    t, j = (np.asarray(y, float) / samples**0.5 for y in jax.jit(jax.vmap(flat))(x))
+    u, s, vt = np.linalg.svd(j, full_matrices=False)
+    trace = np.sum(j**2)
+    return fn, params, x, trace, lambda relative: vt.T @ (s / (s**2 + relative * trace) * (u.T @ t))
+
+
+@pytest.mark.parametrize("samples", [40, 100])
+def test_float32_is_right_at_small_dampings(factored, samples):
+    """The dampings need a plain solve, refinement and float64 in turn. The `vmap` comes after the `jit`."""
+    fn, params, x, trace, exact = nearly_singular_problem(samples)
+    relative = np.array([1e-3, 1e-5, 2e-7, 1e-8])
+    with jax.enable_x64(False):
+        step = jax.jit(
+            lambda damping: ravel_pytree(flaxlap.natural_gradient(fn, params, x, damping=damping))[0]
+        )
+        *steps, undamped = np.asarray(jax.vmap(step)(np.float32([*relative, 0]) * np.float32(trace)))
+    for found, expected in zip(steps, map(exact, relative)):
+        np.testing.assert_allclose(found, expected, atol=5e-3 * abs(expected).max())
+    np.testing.assert_allclose(undamped, exact(1e-9), atol=0.1 * abs(exact(1e-9)).max())
+
+
+def test_float32_in_chunks_on_a_mesh():
+    fn, params, x, trace, exact = nearly_singular_problem(40)
+    with jax.enable_x64(False), jax.set_mesh(jax.make_mesh((2,), ("batch",), (AxisType.Explicit,))):
+        step = jitted(fn, damping=1e-8 * trace, memory_limit=75_000)(
+            params, jax.device_put(x, jax.P("batch"))
+        )
+    found = ravel_pytree(jax.device_get(step))[0]
+    np.testing.assert_allclose(found, exact(1e-8), atol=5e-3 * abs(exact(1e-8)).max())
+
+
+def test_a_float64_solve_in_a_float32_program_has_a_gradient():
+    x = np.float32([[1, 1], [1, 1.0001], [1, 0.9999], [1, 1]])  # The weights 1/2 of four samples are exact.
+    first = lambda t: flaxlap.natural_gradient(jnp.dot, jnp.ones(2), x, t, damping=1e-7)[0]
+    with jax.enable_x64(False):
+        gradient = jax.jit(jax.grad(first))(jnp.ones(4))
+    j = x.astype(float)
+    np.testing.assert_allclose(gradient, np.linalg.solve(j.T @ j + 4e-7 * np.eye(2), j.T)[0], rtol=1e-4)
+
+
 def temporary_bytes(step, *args):
     return step.lower(*args).compile().memory_analysis().temp_size_in_bytes
 
@@ -201,9 +267,12 @@ def test_memory_limit(sizes, samples, limit):
 @pytest.mark.parametrize(("samples", "limit"), [(12, None), (12, 33_000), (60, None)])
 def test_sharded_batch(factored, how, samples, limit):
     params, x, t = mlp(2, 6, 2), normal(samples, 2, seed=3), normal(samples, 2, seed=4)
-    expected = dense([apply], params, [x], [t], True, params)
+    expected = dense([apply], params, [x], [t], True, params, [np.exp(t[:, 0])])
     options = dict(center=True, momentum=1.0, memory_limit=limit)
-    step = lambda p, x, t, **more: jitted(apply, **options, **more)(p, x, t, previous=p)
+
+    def step(p, x, t, **more):
+        return jitted(apply, **options, **more)(p, x, t, previous=p, sample_weights=jnp.exp(t[:, 0]))
+
     mesh = jax.make_mesh((4,), ("batch",), (AxisType.Explicit if how == "explicit" else AxisType.Auto,))
     if how == "shard_map":
         specs = dict(in_specs=(jax.P(), jax.P("batch"), jax.P("batch")), out_specs=jax.P())
@@ -241,13 +310,17 @@ def test_no_damping_solves_a_regular_system(samples):
     np.testing.assert_allclose(jitted(linear, damping=0)(w, x), np.linalg.pinv(x) @ (x @ w - 1), rtol=1e-9)
 
 
+@pytest.mark.parametrize("x", [jnp.stack([X[0], X[1], 2 * X[1] - X[0]]), X.at[:, 2].set(X[:, 0] / 3)])
+def test_no_damping_solves_a_singular_system_too(x):
+    w = normal(3)
+    np.testing.assert_allclose(x @ jitted(linear, damping=0)(w, x), x @ np.linalg.pinv(x) @ (x @ w - 1))
+
+
 @pytest.mark.parametrize(
     ("x", "damping"),
     [
         (X.at[1, 1].set(jnp.nan), 0.1),
         (X[:2] * 1e200, 0.1),
-        (jnp.stack([X[0], X[1], 0.3 * X[0] - 0.7 * X[1]]), 0.0),
-        (X.at[:, 2].set(X[:, 0] / 3), 0.0),
         (X, -1e-3),
         (X, jnp.inf),
     ],
@@ -255,7 +328,7 @@ def test_no_damping_solves_a_regular_system(samples):
 def test_bad_system_gives_a_zero_step_or_an_error(x, damping):
     w = normal(3)
     assert not jitted(linear, momentum=0.9)(w, x, damping=damping, previous=w).any()
-    with pytest.raises(flaxlap.Error, match=r"natural_gradient_test.py:\d+.* (raise `damping`|not negative)"):
+    with pytest.raises(flaxlap.Error, match=r"natural_gradient_test.py:\d+.* (not finite|not negative)"):
         flaxlap.natural_gradient(linear, w, x, damping=damping)
 
 
@@ -271,6 +344,8 @@ def test_bad_system_gives_a_zero_step_or_an_error(x, damping):
         (dict(damping=jnp.ones(2)), "`damping` is"),
         (dict(momentum=jnp.nan), "`momentum` is nan"),
         (dict(previous=jnp.ones(2)), "`previous` does not match"),
+        (dict(sample_weights=jnp.ones((4, 1))), r"array of shape \(4,\)"),
+        (dict(sample_weights=[1, 2, -1, 0]), "negative or not finite"),
         (dict(axis_name="batch"), "no `shard_map` binds"),
         (dict(memory_limit="1GB"), "number of bytes"),
         (dict(memory_limit=100), "order 3 needs about"),

@@ -73,6 +73,16 @@ def average(tree: Any, axis_name: AxisName) -> Any:
     return tree if axis_name is None else lax.pmean(tree, axis_name)
 
 
+def total(tree: Any, axis_name: AxisName) -> Any:
+    """The sum over devices."""
+    return tree if axis_name is None else lax.psum(tree, axis_name)
+
+
+def on_all_devices(condition: jax.Array, axis_name: AxisName) -> jax.Array:
+    """Whether the condition holds on every device. All of them then take the same branch."""
+    return total((~condition).astype(jnp.int32), axis_name) == 0
+
+
 def over_devices(
     fn: Callable[[Any, Any, AxisName], Any], shared: Any, batch: Any, axis_name: AxisName
 ) -> Any:

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flaxlap._src.optimizers import batches, models
+from flaxlap._src.optimizers import gram, models
 from flaxlap._src.optimizers.layers import rows
 from flaxlap._src.optimizers.layers.blocks import Block
 from flaxlap._src.optimizers.layers.finder import Layer
 from flaxlap._src.optimizers.layers.graph import Graph, Node, Value
 from flaxlap._src.optimizers.models import Parts
+
+Step = dict[int, jax.Array]  # by the parameter's index
 
 # Multiplying two Gram matrices and adding them up takes as long as this many more features would.
 _PASS_OVER_GRAM = 64
@@ -32,32 +34,15 @@ class Jacobian(NamedTuple):
     columns: jax.Array  # [sample, output, real parameter], for the kernels that are not factored and the rest
     factored: dict[int, Factored]
 
-
-def _factored_gram(left: Factored, right: Factored, total: jax.Array) -> jax.Array:
-    """Adds a pair of rows at a time, so that nothing is larger than the Gram matrix."""
-    symmetric, counts = left is right, (len(left.inputs), len(right.inputs))
-    pairs = jnp.array([(i, j) for i, j in np.ndindex(counts) if i <= j or not symmetric])
-
-    def add(total: jax.Array, pair: jax.Array) -> tuple[jax.Array, None]:
-        own = [x[pair[0]] for x in left]
-        if symmetric:  # the caller adds the transpose
-            own[0] *= jnp.where(pair[0] == pair[1], 0.5, 1).astype(own[0].dtype)
-        a, g = (jnp.einsum("noi,mpi->nomp", x, y[pair[1]].conj()) for x, y in zip(own, right))
-        return total + (a * g).real, None
-
-    return lax.scan(add, batches.localizer((left, right))(total), pairs)[0]
+    def as_factors(self, kernels: Sequence[int]) -> list[gram.Factors]:
+        """The columns, and these factored kernels, as the parts of a Gram matrix."""
+        return [[self.columns[None]], *(self.factored[kernel] for kernel in kernels)]
 
 
-def gram(left: Jacobian, right: Jacobian) -> jax.Array:
-    """J_left J_right^T"""
-    total = jnp.einsum("noi,mpi->nomp", left.columns, right.columns)
-    shared = sorted(left.factored.keys() & right.factored.keys())
-    halved = left is right and shared
-    total = total / 2 if halved else total
-    for kernel in shared:
-        total = _factored_gram(left.factored[kernel], right.factored[kernel], total)
-    total = total.reshape(math.prod(total.shape[:2]), -1)
-    return total + total.T if halved else total
+def weighted(x: jax.Array, weights: jax.Array, axis: int = 0) -> jax.Array:
+    """Multiplies each sample along `axis` by its weight. A weight of zero gives zero even for NaN."""
+    weights = weights.reshape(-1, *[1] * (x.ndim - axis - 1))
+    return jnp.where(weights == 0, 0, x * weights)
 
 
 def _row_count(layer: Layer) -> int:
@@ -100,6 +85,9 @@ class Basis:
     def _wide(self, x: jax.Array) -> jax.Array:
         return x.astype(np.result_type(self.dtype, np.complex64) if jnp.iscomplexobj(x) else self.dtype)
 
+    def in_own_precision(self, step: Step) -> Step:
+        return {index: self._wide(x) for index, x in step.items()}
+
     def to_vector(self, arrays: Mapping[int, jax.Array]) -> jax.Array:
         """The real numbers that a Jacobian's columns stand for."""
         return models.real_vector([jnp.zeros(0, self.dtype), *(self._wide(arrays[i]) for i in self.others)])
@@ -140,7 +128,7 @@ class Basis:
         results, found, each = rows.measure(graph, layers, self.others, self.parts, batch, every)
         # A complex gradient g moves the output by Re(g d).
         vector = lambda _, own: self.to_vector({i: g.conj() for i, g in own.items()})
-        columns = jax.vmap(jax.vmap(vector))(results, each) * weights[:, None, None]
+        columns = weighted(jax.vmap(jax.vmap(vector))(results, each), weights)
 
         def joined(arrays: Sequence[jax.Array]) -> jax.Array:
             lead = len(weights), max(x.shape[1] for x in arrays)
@@ -152,23 +140,31 @@ class Basis:
         factored = {}
         for layer, own in zip(layers, found):
             a, g = joined([r.inputs for r in own]), joined([r.outputs for r in own])
-            factored[layer.block.kernel] = Factored(a, g * weights[:, None, None].astype(g.dtype))
+            factored[layer.block.kernel] = Factored(weighted(a, weights != 0, 1), weighted(g, weights, 1))
         return results.astype(self.dtype), Jacobian(columns, factored)
 
     def times(self, jacobian: Jacobian, step: Mapping[int, jax.Array]) -> jax.Array:
-        """J step, as [sample, output]"""
-        total = jacobian.columns @ self.to_vector(step)
+        """J step, as [sample, output]. Like the products below, it is computed in this basis's precision."""
+        columns, vector = jacobian.columns, self.to_vector(step)
+        # A matrix product in a wider dtype would first copy all the columns. A sum converts them as it reads.
+        total = columns @ vector if columns.dtype == self.dtype else (columns * vector).sum(-1)
         for kernel, (a, g) in jacobian.factored.items():
             block = self.blocks[kernel]
             matrix = block.to_matrices(self._wide(step[kernel])).reshape(block.sizes)
-            total += (a @ matrix * g).real.sum((0, -1))
+            total += (self._wide(a) @ matrix * g).real.sum((0, -1))
         return total
 
-    def transposed_times(self, jacobian: Jacobian, v: jax.Array) -> dict[int, jax.Array]:
+    def columns_transposed_times(self, jacobian: Jacobian, v: jax.Array) -> jax.Array:
+        if jacobian.columns.dtype == self.dtype:
+            return jnp.einsum("no,noi->i", v, jacobian.columns)
+        return (jacobian.columns * v[..., None]).sum((0, 1))
+
+    def transposed_times(self, jacobian: Jacobian, v: jax.Array) -> Step:
         """J^T v, for each parameter on which J depends."""
-        step = self.from_vector(jnp.einsum("no,noi->i", v, jacobian.columns))
+        step = self.from_vector(self.columns_transposed_times(jacobian, v))
         for kernel, (a, g) in jacobian.factored.items():
-            g = g * v[..., None].astype(g.dtype)
-            matrix = jnp.einsum("rnoi,rnoj->ij", a, g.sum(2, keepdims=True) if a.shape[2] == 1 else g)
+            g = g * v[..., None]
+            g = g.sum(2, keepdims=True) if a.shape[2] == 1 else g
+            matrix = jnp.einsum("rnoi,rnoj->ij", self._wide(a), g)
             step[kernel] = self.blocks[kernel].from_matrices(matrix.conj(), self.parts.params[kernel].shape)
         return step

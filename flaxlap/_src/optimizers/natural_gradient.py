@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src import errors
-from flaxlap._src.optimizers import batches, least_squares, models
-from flaxlap._src.optimizers.layers.graph import Graph
+from flaxlap._src.optimizers import batches, least_squares, models, terms
+from flaxlap._src.optimizers.jacobians import Step
 from flaxlap._src.optimizers.models import Parts, SampleFunction
+
+# In parameter space chunks repeat no work as a rule, so they are always worth having.
+_NUMBERS_IN_A_CHUNK = 1 << 26
 
 
 def _scalar(name: str, value: jax.typing.ArrayLike, least: float, wanted: str) -> jax.Array:
@@ -21,27 +24,30 @@ def _scalar(name: str, value: jax.typing.ArrayLike, least: float, wanted: str) -
     return jnp.asarray(value)
 
 
-def _residual(fn: SampleFunction, parts: Parts, batch: Any, targets: Any) -> least_squares.Residual:
+def _checked_weights(weights: Any, batch: Any) -> jax.Array | None:
     size = batches.size_of(batch)
-    jaxpr, shapes = models.trace(fn, parts, jax.tree.map(lambda x: x[0], batch))
-    if targets is not None:
-        given = [*map(jnp.shape, jax.tree.leaves(targets))]
-        wanted = [(size, *y.shape) for y in jax.tree.leaves(shapes)]
-        if given != wanted or models.leaf_paths(targets) != models.leaf_paths(shapes):
-            raise errors.ArgumentValueError(
-                f"`targets` has shapes {given} at {errors.source_line()}. Give it the structure of "
-                f"`fn`'s output, with the batch axis first: {wanted}."
-            )
-        # No step changes the distance of a real output to a target's imaginary part.
-        like = lambda t, y: t + 0j if jnp.iscomplexobj(y) else t.real
-        pairs = zip(map(jnp.asarray, jax.tree.leaves(targets)), jax.tree.leaves(shapes))
-        targets = jax.vmap(models.real_vector)(
-            [like(t, y) for t, y in pairs if jnp.issubdtype(y.dtype, jnp.inexact)]
+    if weights is None:
+        return None
+    if not isinstance(weights, jax.Array):
+        weights = np.asarray(weights)
+    is_real = any(jnp.issubdtype(weights.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+    if not is_real or weights.shape != (size,):
+        raise errors.ArgumentValueError(
+            f"`sample_weights` has shape {weights.shape} and dtype {weights.dtype} at {errors.source_line()}"
+            f". Give one real number for each sample, in an array of shape ({size},)."
         )
-    return least_squares.Residual(Graph(jaxpr, len(parts.params), len(parts.rest)), batch, targets)
+    if not isinstance(weights, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            is_valid = bool(((weights >= 0) & (weights < np.inf)).all())
+        if not is_valid:
+            raise errors.ArgumentValueError(
+                f"`sample_weights` at {errors.source_line()} holds a number that is negative or not finite. "
+                "Give a weight of zero to a sample that is to be left out."
+            )
+    return jnp.asarray(weights)
 
 
-def _start(parts: Parts, previous: Any, momentum: jax.Array) -> least_squares.Step:
+def _start(parts: Parts, previous: Any, momentum: jax.Array) -> Step:
     given, start = models.by_key(previous), {}
     for i, (path, param) in enumerate(zip(parts.paths, parts.params)):
         last, name = given.get(models.key_of(path)), models.show(path)
@@ -66,6 +72,7 @@ def natural_gradient(
     center: bool = False,
     previous: Any = None,
     momentum: jax.typing.ArrayLike = 0.0,
+    sample_weights: Any = None,
     axis_name: batches.AxisName = None,
     memory_limit: int | None = None,
 ) -> Any:
@@ -73,11 +80,12 @@ def natural_gradient(
 
     J_i is the derivative of `fn(params, sample_i)` by the parameters. Step to `params - rate * d`.
 
-    If the system is singular or not finite, d is exactly zero under `jit`, and outside it is an error.
+    A damping below what the precision resolves is raised to the least that it does. If the system is not
+    finite, d is exactly zero under `jit`, and outside it is an error.
 
     Args:
         fn: `fn(params, sample)`, with any pytree of real or complex outputs. If it is a tuple of functions,
-            `batch` and `targets` are tuples too, and the means add up.
+            `batch`, `targets` and `sample_weights` are tuples too, and the means add up.
         params: A pytree, or an NNX module, whose `nnx.Param` state is meant. A complex parameter is two
             real ones.
         batch: A pytree with a leading batch axis, which may be sharded.
@@ -88,6 +96,8 @@ def natural_gradient(
             that is stochastic reconfiguration.
         previous: The last d, for SPRING. None stands for zero.
         momentum: The share of `previous` towards which d is damped.
+        sample_weights: One number for each sample, none negative. Each mean, the centring too, becomes the
+            weighted mean. A sample of weight zero is left out, even if it is NaN.
         axis_name: The axis of a `shard_map` over which the batch is spread.
         memory_limit: The most bytes of temporary memory on one device.
 
@@ -105,28 +115,32 @@ def natural_gradient(
     batch, targets = models.for_each_term(fn, "batch", batch), models.for_each_term(fn, "targets", targets)
     damping = _scalar("damping", damping, 0, "a finite number that is not negative, such as 1e-3")
     momentum = _scalar("momentum", momentum, -np.finfo(float).max, "a finite number, such as 0.9")
-    if memory_limit is not None and not (
-        isinstance(memory_limit, numbers.Real) and 1 <= memory_limit < np.inf
-    ):
-        raise errors.ArgumentValueError(
-            f"`memory_limit` is {memory_limit!r} at {errors.source_line()}. Give a number of bytes, or None."
-        )
+    weights = [*map(_checked_weights, models.for_each_term(fn, "sample_weights", sample_weights), batch)]
+    memory_limit = terms.checked_limit(memory_limit)
     parts = jax.tree.map(jnp.asarray, models.split(params))
     start = None if previous is None else _start(parts, previous, momentum)
 
     def solve(shared: Any, data: Any, axis: batches.AxisName) -> list[jax.Array]:
         own, start, damping = shared
         own, data = batches.localizer((own, data), axis)((own, data))
-        residuals = [_residual(fn, own, batch, targets) for fn, batch, targets in zip(fns, *data)]
-        limit = memory_limit and int(memory_limit)
-        return least_squares.solve(own, residuals, start, damping, center, axis, limit)
+        residuals = [terms.trace_residual(fn, own, *arrays) for fn, *arrays in zip(fns, *data)]
+        with jax.default_matmul_precision("highest"):
+            problem = terms.set_up(
+                own,
+                residuals,
+                center=center,
+                axis=axis,
+                memory_limit=memory_limit,
+                numbers_in_a_chunk=_NUMBERS_IN_A_CHUNK,
+            )
+            return least_squares.solve(problem, start, damping)
 
-    steps = batches.over_devices(solve, (parts, start, damping), (batch, targets), axis_name)
+    steps = batches.over_devices(solve, (parts, start, damping), (batch, targets, weights), axis_name)
     steps = [step.astype(param.dtype) for step, param in zip(steps, parts.params)]
-    sound = jnp.stack([damping >= 0, *(jnp.isfinite(step).all() for step in steps)]).all()
+    sound = jnp.stack([damping >= 0, damping < np.inf, *(jnp.isfinite(step).all() for step in steps)]).all()
     if not isinstance(sound, jax.core.Tracer) and not sound:
         raise errors.ArgumentValueError(
-            f"The system of `natural_gradient` at {errors.source_line()} is singular or not finite. If `fn`, "
-            "its derivative and the targets are finite, raise `damping`, or use float64."
+            f"The system of `natural_gradient` at {errors.source_line()} is not finite. Check `fn`, its "
+            "derivative and the targets, and give a bad sample a weight of zero in `sample_weights`."
         )
     return parts.as_update([jnp.where(sound, step, 0) for step in steps])
