@@ -2,7 +2,7 @@ import importlib
 
 from flaxlap._src import versions
 from flaxlap._src.interpret.context import RULES
-from flaxlap._src.passes import families
+from flaxlap._src.ir import calls
 from tests.out_of_scope import OUT_OF_SCOPE
 
 
@@ -16,6 +16,6 @@ def test_every_primitive_is_handled_or_declared():
         importlib.import_module(module)
     names = {primitive.name for primitive in versions.jax_primitives()}
     assert len(names) > 200
-    handled = {*RULES, *families.PLAIN_CALLS, "stack"}  # the last two never reach a rule
+    handled = {*RULES, *calls.KINDS, "stack"}  # plain calls and stacks never reach a rule
     assert names - handled - set(OUT_OF_SCOPE) == set()
     assert [name for name in OUT_OF_SCOPE if name in handled] == []

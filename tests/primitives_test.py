@@ -9,7 +9,7 @@ from jax import lax
 from jax.scipy import special
 
 import flaxlap
-from flaxlap._src.passes import families
+from flaxlap._src.ir import families
 from tests.oracle import assert_close, assert_matches_oracle, curved, indefinite, nested_autodiff, normal
 
 X = normal(0, 4, 3)

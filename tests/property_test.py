@@ -91,6 +91,18 @@ def check_operators_in_float32(steps, shape, seed, compiled=jax.jit):
     assert_as_accurate(flaxlap.derivatives(fn, chosen), lambda x: by_nested_jvp(fn, chosen, x), xs, compiled)
 
 
+def programs(share):
+    settings = hypothesis.settings(
+        max_examples=int(share * int(os.environ.get("FLAXLAP_PROGRAMS", "40"))),
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    return lambda test: hypothesis.seed(int(os.environ.get("FLAXLAP_SEED", "0")))(settings(test))
+
+
 shapes = st.lists(st.integers(1, 4), min_size=1, max_size=3).filter(lambda shape: 2 <= np.prod(shape) <= 18)
 for_laplacians = hypothesis.given(
     steps=st.lists(steps, min_size=2, max_size=5),

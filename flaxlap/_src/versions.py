@@ -238,8 +238,36 @@ def last_uses(numbered: Iterable[tuple[int, Equation]], outputs: Sequence[Any], 
     return uses | dict.fromkeys(variables(outputs), end)
 
 
+# Under jax_remat3, jax_custom_jvp3 and jax_custom_vjp3, one primitive holds an object of these types.
+_NEWER_CALLS = {
+    "RematTraced": "remat2",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+}
+
+
+def name_of(eqn: Equation) -> str:
+    """The name of the equation's primitive. JAX's newer calls go by the names of those that they replace."""
+    if "_prim" not in eqn.params:
+        return eqn.primitive.name
+    return _NEWER_CALLS.get(type(eqn.params["_prim"]).__name__, eqn.primitive.name)
+
+
+def params_of(eqn: Equation) -> Mapping[str, Any]:
+    """The equation's parameters, to read and not to bind, as the primitive of `name_of(eqn)` has them."""
+    name = name_of(eqn)
+    if name == eqn.primitive.name:
+        return eqn.params
+    call = eqn.params["_prim"]
+    if name == "remat2":
+        return call.params
+    return {"call_jaxpr": call.traced.jaxpr, "num_consts": len(jax.tree.leaves(call.in_avals[0]))}
+
+
 def sub_jaxprs(eqn: Equation) -> list[Jaxpr]:
-    values = [x for value in eqn.params.values() for x in (value if isinstance(value, tuple) else [value])]
+    values = [
+        x for value in params_of(eqn).values() for x in (value if isinstance(value, tuple) else [value])
+    ]
     return [closed(x) for x in values if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr))]
 
 
@@ -252,7 +280,7 @@ def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
 
 
 def holds(jaxpr: Jaxpr, *names: str) -> bool:
-    return any(eqn.primitive.name in names for eqn in equations(jaxpr))
+    return any(name_of(eqn) in names for eqn in equations(jaxpr))
 
 
 def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:

@@ -14,8 +14,8 @@ from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.support import Index
-from flaxlap._src.passes.constants import Origins
-from flaxlap._src.passes.graph import Node, Params, Source, Value
+from flaxlap._src.ir.graph import Node, Params, Source, Value
+from flaxlap._src.ir.origins import Origins
 from flaxlap._src.passes.staging import Session
 
 

@@ -16,8 +16,8 @@ from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.interpret import neighbours, restart
 from flaxlap._src.interpret.context import Call, Context, Declined, Result, Step
-from flaxlap._src.passes.constants import Origins
-from flaxlap._src.passes.graph import Form, Graph, Node, Value
+from flaxlap._src.ir.graph import Form, Graph, Node, Value
+from flaxlap._src.ir.origins import Origins
 from flaxlap._src.passes.normalise import normalise
 from flaxlap._src.passes.plan import plan
 from flaxlap._src.passes.plan.restarts import Finish, Restart

@@ -31,7 +31,7 @@ from flaxlap._src.interpret.context import Call, Context, Declined
 from flaxlap._src.interpret.contraction import Contraction
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.kernels.dense import dense, dense_under, product
-from flaxlap._src.passes.graph import einsum_of
+from flaxlap._src.passes.einsums import einsum_of
 from flaxlap._src.passes.plan.products import Linear
 
 

@@ -10,8 +10,9 @@ from flaxlap._src.algebra.jet import JetArray, Operand, is_jet
 from flaxlap._src.algebra.support import has_aliases
 from flaxlap._src.interpret import on_edges
 from flaxlap._src.interpret.context import Call, Context, Runner
-from flaxlap._src.passes import axes, families, rows
-from flaxlap._src.passes.graph import Value
+from flaxlap._src.ir import families
+from flaxlap._src.ir.graph import Value
+from flaxlap._src.passes import axes, rows
 
 # Their rules run a jaxpr, which has a table of aliases of its own.
 _NESTING = {"cond", "custom_linear_solve", "scan", "shard_map", "while"}

@@ -23,7 +23,7 @@ from flaxlap._src.algebra.packing import Packing
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.algebra.term import Term
 from flaxlap._src.interpret.context import Call, Runner
-from flaxlap._src.passes.graph import Value
+from flaxlap._src.ir.graph import Value
 from flaxlap._src.passes.rows import row_axes
 
 

@@ -17,8 +17,8 @@ from jax.extend.core import Literal
 from flaxlap._src import versions
 from flaxlap._src.algebra.jet import MaybeArray, add, filled, linear
 from flaxlap._src.algebra.taylor import Orders, lowered_once
-from flaxlap._src.passes import families
-from flaxlap._src.passes.graph import is_differentiable
+from flaxlap._src.ir import calls, families
+from flaxlap._src.ir.graph import is_differentiable
 
 # A recipe for one derivative yields each derivative that it needs, and is sent that in return. Plain calls
 # would overflow Python's stack on a long function.
@@ -130,7 +130,7 @@ class Tower:
         for eqn in closed.jaxpr.eqns:
             operands = [read(atom) for atom in eqn.invars]
             name = eqn.primitive.name
-            if name in families.PLAIN_CALLS and versions.is_jax_primitive(eqn.primitive):
+            if calls.kind_of(eqn) is calls.Kind.PLAIN:
                 env.update(zip(eqn.outvars, self._run(versions.sub_jaxprs(eqn)[0], operands)))
                 continue
             key = (eqn.primitive, *operands, *eqn.params.items()) if name in families.CHEAP else object()

@@ -12,8 +12,8 @@ from jax.extend.core import Literal
 from flaxlap._src import versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.support import Shape
-from flaxlap._src.passes import families
-from flaxlap._src.passes.graph import Params
+from flaxlap._src.ir import calls, families
+from flaxlap._src.ir.graph import Params
 
 # One independent axis: its number in each operand, then in each result; None where it is missing.
 Tie = tuple[int | None, ...]
@@ -147,8 +147,8 @@ _Labels = dict[int, int]
 
 
 def propagate(eqn: versions.Equation, inputs: list[_Labels | None]) -> list[_Labels | None]:
-    if eqn.primitive.name in families.CALLS and versions.is_jax_primitive(eqn.primitive):
-        return _follow(versions.sub_jaxprs(eqn)[0], inputs)
+    if calls.kind_of(eqn):
+        return _follow(calls.body_of(eqn), inputs)
     outputs: list[_Labels] = [{} for _ in eqn.outvars]
     dependent = [(i, labels) for i, labels in enumerate(inputs) if labels is not None]
     for tie in ties_of(eqn):

@@ -1,7 +1,7 @@
 """A call that carries its own Laplacian rule through tracing. To all else it is the plain call."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -108,16 +108,3 @@ def flat_results(out: object, expected: jax.tree_util.PyTreeDef, name: str) -> l
             "there."
         )
     return [*map(staging.unwrap, leaves)]
-
-
-def split_arrays(tree: Any) -> tuple[list[Any], Callable[..., Any]]:
-    """The traced leaves of `tree`, and a function that puts others in their places."""
-    leaves, structure = jax.tree.flatten(tree)
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
-    fixed = [None if i in places else leaf for i, leaf in enumerate(leaves)]
-
-    def rebuild(arrays: Sequence[Any]) -> Any:
-        new = dict(zip(places, arrays, strict=True))
-        return jax.tree.unflatten(structure, [new.get(i, leaf) for i, leaf in enumerate(fixed)])
-
-    return [leaves[i] for i in places], rebuild

@@ -1,177 +1,147 @@
-"""The first pass: inlines calls and users' rules, notes what is constant, and drops steps that do nothing."""
+"""The first pass builds the graph. It inlines users' rules, and drops the steps that do nothing."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
 from jax.extend.source_info_util import NameStack
 
 from flaxlap._src import errors, versions
 from flaxlap._src.algebra.power import power
+from flaxlap._src.ir import calls, families
+from flaxlap._src.ir.build import Builder
+from flaxlap._src.ir.graph import Graph, Node, Source, Value
+from flaxlap._src.ir.origins import Origins
 from flaxlap._src.kernels.runtime.op import kernel_p
-from flaxlap._src.passes import families, opening, staging, unpacking
-from flaxlap._src.passes.constants import Fold, Folded, Origins
-from flaxlap._src.passes.graph import Graph, Node, Source, Value, is_differentiable
+from flaxlap._src.passes import opening, staging, unpacking
 from flaxlap._src.passes.marker import marker_p
 from flaxlap._src.passes.recognise import determinant, patterns, softmax
 
 
-def _stops_derivatives(name: str, operands: Sequence[Value]) -> bool:
-    # sign(z) = z / |z| is smooth for complex z.
-    flat = name in families.FLAT and not jnp.issubdtype(operands[0].dtype, jnp.complexfloating)
-    return flat or name == "stop_gradient"
+def _is_complex(x: Value) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.complexfloating)
+
+
+def _stops_derivatives(node: Node) -> bool:
+    # sign(z) = z / |z| is smooth for a complex z.
+    is_flat = node.name in families.FLAT and not _is_complex(node.operands[0])
+    return (is_flat or node.name == "stop_gradient") and node.op not in staging.primitive_rules
 
 
 def _top_k_by_gather(node: Node, x: jax.Array) -> list[jax.Array]:
     positions = node.function(jax.lax.stop_gradient(x))[1]
-    return [jnp.take_along_axis(x, positions, node.params.get("axis", -1), "promise_in_bounds"), positions]
+    axis = node.params.get("axis", -1)
+    return [jnp.take_along_axis(x, positions, axis, "promise_in_bounds"), positions]
 
 
-class _Builder:
+class _Normaliser(Builder):
     def __init__(self, session: staging.Session, origins: Origins) -> None:
-        self.session = session
-        self.nodes: list[Node] = []
-        self.constants: dict[Value, jax.Array] = {}
-        self.producers: dict[Value, Node] = {}
-        self._seen: dict[Hashable, Sequence[Value]] = {}
-        self._origins = origins
+        super().__init__(origins)
+        self._session = session
 
-    def constant(self, array: jax.Array, aval: versions.Type, origin: Hashable = None) -> Value:
-        known = not isinstance(array, jax.core.Tracer) and not versions.is_mutable(aval)
-        contents = functools.partial(versions.to_host, array) if known else None
-        value = Value(aval, constant=contents, origin=object() if origin is None else origin)
-        self.constants[value] = array
-        return value
+    def add(self, source: Source, operands: Sequence[Value]) -> Sequence[Value]:
+        if source.equation.primitive.name in families.POSITIONED and any(x.varies for x in operands):
+            # XLA may round a fused `floor(i / n)` differently, so value and derivatives get the same array.
+            operands = [self._computed_now(x) for x in operands]
+        return super().add(source, operands)
 
-    def inline(
-        self, jaxpr: versions.Jaxpr, args: Sequence[Value], caller: Source | None, names: NameStack
-    ) -> list[Value]:
-        closed = versions.closed(jaxpr)
-        body, (layer, rule) = closed.jaxpr, (caller.layer, caller.rule) if caller else ("", "")
-        env = {var: self.constant(array, var.aval) for var, array in zip(body.constvars, closed.consts)}
-        env.update(zip(body.invars, args, strict=True))
+    def _computed_now(self, x: Value) -> Value:
+        """Replaces integers that follow from literals by their contents."""
+        if x.constant and x in self.producers and jnp.issubdtype(x.dtype, jnp.integer):
+            return self.constant(cast(jax.Array, x.constant()), x.aval)
+        return x
 
-        def read(atoms: Sequence[versions.Atom]) -> list[Value]:
-            return [
-                self.constant(versions.literal_array(x), x.aval) if isinstance(x, Literal) else env[x]
-                for x in atoms
-            ]
+    def adjust(self, node: Node) -> tuple[Node, bool]:
+        varies = bool(node.varying)
+        if isinstance(node.op, staging.Staged) and node.params["session"] is self._session:
+            node_of_rule = dataclasses.replace(
+                node, inputs=node.operands[node.op.inputs], function=node.op.meaning
+            )
+            return node_of_rule, varies and node.op.gives_jet
+        if _stops_derivatives(node):
+            return dataclasses.replace(node, inputs=()), False
+        if varies and node.name == "pow":
+            return dataclasses.replace(node, function=lambda x, y: [power(x, y)]), True
+        if varies and node.name in ("custom_jvp_call", "custom_vjp_call"):
+            # A rule that indexes its argument by a traced position would fail on a NumPy literal.
+            return dataclasses.replace(node, function=lambda *xs: node.function(*map(jnp.asarray, xs))), True
+        return node, varies
 
-        for eqn in body.eqns:
-            source = Source(eqn, caller, names + eqn.source_info.name_stack, layer, rule)
-            env.update(zip(eqn.outvars, self._equation(source, read(eqn.invars)), strict=True))
-        return read(body.outvars)
+    def make_node(self, source: Source, operands: tuple[Value, ...]) -> Node:
+        node = super().make_node(source, operands)
+        if node.varying and determinant.is_slogdet(node) and not _is_complex(operands[0]):
+            sign, log = node.results
+            return dataclasses.replace(node, results=(dataclasses.replace(sign, varies=False), log))
+        return node
 
-    def _call(self, fn: Callable[..., object], args: Sequence[Value], source: Source) -> list[Value]:
-        with source.equation.ctx.manager:
-            jaxpr = jax.make_jaxpr(fn)(*(x.aval for x in args))
-        return self.inline(jaxpr, args, source, source.names)
+    def expand(self, node: Node) -> Sequence[Value] | None:
+        source, operands = node.source, node.operands
+        if node.op is marker_p:
+            return self._expand_marked_call(source, operands)
+        results = self._expand_by_primitive_rule(node)
+        if results is not None:
+            return results
+        if node.op is kernel_p:
+            return self.call(node.params["site"].reference, operands, source)
+        if isinstance(node.op, staging.Staged) and node.params["session"] is not self._session:
+            return self.call(node.op.meaning, operands, source)
+        if determinant.is_slogdet(node):
+            return None  # The next pass needs the call whole.
+        if softmax.is_library_softmax(node):
+            return self.inline(calls.body_of(source.equation), operands, source)
+        results = super().expand(node)
+        return self._simplify(node) if results is None else results
 
-    def _marked(self, source: Source, operands: list[Value]) -> list[Value]:
-        mark, jaxpr = source.equation.params["mark"], source.equation.params["jaxpr"]
+    def _simplify(self, node: Node) -> Sequence[Value] | None:
+        source, operands = node.source, node.operands
+        if opening.is_worthwhile(node):
+            return self.call(functools.partial(opening.opened, node), operands, source)
+        if node.name == "top_k":
+            return self.call(functools.partial(_top_k_by_gather, node), operands, source)
+        known_case = operands[0].number if node.name == "select_n" else None
+        if known_case is not None:
+            return [operands[1 + int(known_case)]]
+        replacement = unpacking.simplified(node, self.producers)
+        if replacement:
+            return self.call(*replacement, source)
+        return patterns.unchanged(node, self.producers)
+
+    def _expand_by_primitive_rule(self, node: Node) -> list[Value] | None:
+        equation = node.source.equation
+        if equation.primitive not in staging.primitive_rules:
+            return None
+        rule = functools.partial(staging.primitive_rules[equation.primitive], equation)
+        jaxpr = staging.trace_rule(rule, f"`{node.op.name}`", node.operands, node.source, self._session)
+        if jaxpr and self._session.can_use(jaxpr):
+            return self.inline(jaxpr, node.operands, node.source)
+        return None
+
+    def _expand_marked_call(self, source: Source, operands: Sequence[Value]) -> list[Value]:
+        """Inlines the rule of a layer or a function, or else the call itself."""
+        mark = source.equation.params["mark"]
         names = source.names.extend(mark.path or mark.name)
         source = dataclasses.replace(source, names=names, layer=mark.path or source.layer or mark.name)
+        closure, args = operands[: mark.closure], operands[mark.closure :]
+
         # The rule cannot see the derivatives of what the call closed over.
-        args, ruled, rule = (
-            operands[mark.closure :],
-            dataclasses.replace(source, rule=f"{mark.name} rule"),
-            None,
-        )
-        if not any(x.varies for x in operands[: mark.closure]):
-            rule = staging.trace_rule(mark.rule, mark.name, args, ruled, self.session)
-        if rule and self.session.can_use(rule):
-            return self.inline(rule, args, ruled, names)
-        results = self.inline(jaxpr, operands, dataclasses.replace(source, rule="primitives"), names)
+        rule = None
+        within_rule = dataclasses.replace(source, rule=f"{mark.name} rule")
+        if not any(x.varies for x in closure):
+            rule = staging.trace_rule(mark.rule, mark.name, args, within_rule, self._session)
+        if rule and self._session.can_use(rule):
+            return self.inline(rule, args, within_rule)
+
+        within_call = dataclasses.replace(source, rule="primitives")
+        results = self.inline(source.equation.params["jaxpr"], operands, within_call)
         if rule and not any(x.varies for x in results):
             raise errors.UnsupportedError(
                 f"The rule for {mark.name} {source.where} does not reach these derivatives, and to JAX the "
                 "function itself is constant. Give it a `jax.custom_jvp` rule."
             )
         return results
-
-    def _expanded(self, node: Node) -> Sequence[Value] | None:
-        """The results of a node on varying operands, if simpler nodes or none at all can give them."""
-        source, operands, eqn = node.source, list(node.operands), node.source.equation
-        if node.op is marker_p:
-            return self._marked(source, operands)
-        if rule := staging.primitive_rules.get(eqn.primitive):
-            own = functools.partial(rule, eqn)
-            jaxpr = staging.trace_rule(own, f"`{node.op.name}`", operands, source, self.session)
-            if jaxpr and self.session.can_use(jaxpr):
-                return self.inline(jaxpr, operands, source, source.names)
-        if node.op is kernel_p:
-            return self._call(node.params["site"].reference, operands, source)
-        if isinstance(node.op, staging.Staged) and node.params["session"] is not self.session:
-            return self._call(node.op.meaning, operands, source)
-        calls = node.name in families.PLAIN_CALLS and not determinant.is_slogdet(node)
-        if calls or softmax.is_library_softmax(node):
-            return self.inline(versions.sub_jaxprs(eqn)[0], operands, source, source.names)
-        if opening.is_worthwhile(node):
-            return self._call(functools.partial(opening.opened, node), operands, source)
-        if node.name == "top_k":
-            return self._call(functools.partial(_top_k_by_gather, node), operands, source)
-        if node.name == "select_n" and (case := operands[0].number) is not None:
-            return [operands[1 + int(case)]]
-        if found := unpacking.simplified(node, self.producers):
-            return self._call(*found, source)
-        return patterns.unchanged(node, self.producers)
-
-    def _folded(self, x: Value) -> Value:
-        is_computed = x in self.producers and jnp.issubdtype(x.dtype, jnp.integer)
-        return self.constant(cast(jax.Array, x.constant()), x.aval) if x.constant and is_computed else x
-
-    def _equation(self, source: Source, operands: list[Value]) -> Sequence[Value]:
-        if source.equation.primitive.name in families.POSITIONED and any(x.varies for x in operands):
-            # XLA may round a fused `floor(i / n)` differently, so value and derivatives get the same array.
-            operands = [*map(self._folded, operands)]
-        node = self._node(source, tuple(operands))
-        if node.varying and (results := self._expanded(node)) is not None:
-            return results
-        if node.varying and node.name in families.CHEAP:
-            key = node.op, node.operands, tuple(node.params.items()), source.equation.ctx
-            if self._seen.setdefault(key, node.results) is not node.results:
-                return self._seen[key]
-        self.nodes.append(node)
-        self.producers.update(dict.fromkeys(node.results, node))
-        return node.results
-
-    def _node(self, source: Source, operands: tuple[Value, ...]) -> Node:
-        eqn = source.equation
-        function = functools.partial(versions.bind_all, eqn)
-        node = Node(eqn.primitive, operands, operands, (), source, function, eqn.params)
-        varies, depends = any(x.varies for x in operands), any(x.depends for x in operands)
-        if isinstance(node.op, staging.Staged) and node.params["session"] is self.session:
-            inputs, varies = tuple(operands[node.op.inputs]), varies and node.op.gives_jet
-            node = dataclasses.replace(node, inputs=inputs, function=node.op.meaning)
-        elif _stops_derivatives(node.name, operands) and eqn.primitive not in staging.primitive_rules:
-            node, varies = dataclasses.replace(node, inputs=()), False
-        elif node.name == "pow" and varies:
-            node = dataclasses.replace(node, function=lambda x, y: [power(x, y)])
-        elif node.name in ("custom_jvp_call", "custom_vjp_call") and varies:
-            # A rule that indexes its argument by a traced position would fail on a NumPy literal.
-            node = dataclasses.replace(node, function=lambda *xs: function(*map(jnp.asarray, xs)))
-        known = (
-            all(x.constant for x in operands)
-            and not eqn.effects
-            and node.name not in families.OF_THE_RUN
-            and "axis_name" not in eqn.params
-        )
-        fold = Fold(node.function, operands) if known else None
-
-        def result(i: int, aval: versions.Type) -> Value:
-            constant = Folded(fold, i) if fold and not versions.varying_mesh_axes(aval) else None
-            origin = self._origins.of(node, aval)
-            return Value(aval, varies and is_differentiable(aval), depends, constant, origin)
-
-        node = dataclasses.replace(node, results=tuple(result(i, y.aval) for i, y in enumerate(eqn.outvars)))
-        if varies and determinant.is_slogdet(node) and _stops_derivatives("sign", operands):
-            sign, log = node.results
-            return dataclasses.replace(node, results=(dataclasses.replace(sign, varies=False), log))
-        return node
 
 
 def normalise(
@@ -183,16 +153,19 @@ def normalise(
     caller: Source | None = None,
     outer: Sequence[Value] = (),
 ) -> Graph:
-    """The graph of `jaxpr` as a function of the arguments for which `fixed` holds None.
+    """Returns the graph of `jaxpr`, as a function of the arguments for which `fixed` holds None.
 
-    `outer` has the arguments as values of an enclosing graph, if that graph shares `origins` with this one.
+    `wanted` tells the outputs whose derivatives are asked for. `outer` has the arguments as values of an
+    enclosing graph, if that graph shares `origins` with this one.
     """
-    builder = _Builder(session, origins)
+    builder = _Normaliser(session, origins)
     args = []
-    for position, (x, aval) in enumerate(zip(fixed, versions.closed(jaxpr).in_avals)):
-        origin = outer[position].origin if outer else None
-        args.append(Value(aval, True, True) if x is None else builder.constant(x, aval, origin))
-    outputs = tuple(builder.inline(jaxpr, args, caller, NameStack()))
-    goals = tuple(x for x, want in zip(outputs, wanted, strict=True) if want)
-    inputs = tuple(x for x in args if x.varies)
-    return Graph(inputs, builder.constants, tuple(builder.nodes), outputs, goals).rewritten()
+    for position, aval in enumerate(versions.closed(jaxpr).in_avals):
+        array = fixed[position]
+        if array is None:
+            args.append(Value(aval, varies=True, depends=True))
+        else:
+            args.append(builder.constant(array, aval, outer[position].origin if outer else None))
+    outputs = builder.inline(jaxpr, args, caller, NameStack())
+    goals = [x for x, is_wanted in zip(outputs, wanted, strict=True) if is_wanted]
+    return builder.finish([x for x in args if x.varies], outputs, goals)

@@ -6,17 +6,15 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src import tuning, versions
-from flaxlap._src.passes import families
-from flaxlap._src.passes.graph import Node, is_differentiable
-
-_ENTERED = {*families.PLAIN_CALLS, "remat2", "scan"}
+from flaxlap._src.ir import calls
+from flaxlap._src.ir.graph import Node, is_differentiable
 
 
 def _holds_list(eqn: versions.Equation, moving: Sequence[bool], traced: Sequence[bool]) -> bool:
     """Whether the body gathers or scatters what moves with the input, at many positions that are traced."""
     if eqn.primitive.name in ("gather", "scatter-add"):
         return any(moving) and traced[1] and eqn.invars[1].aval.size >= tuning.MIN_OPENED_LIST
-    if eqn.primitive.name not in _ENTERED:
+    if eqn.primitive.name != "scan" and calls.kind_of(eqn) not in calls.TRANSPARENT:
         return False
     body = versions.sub_jaxprs(eqn)[0].jaxpr
     if eqn.primitive.name == "scan":  # all but its constants change from step to step

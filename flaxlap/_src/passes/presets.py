@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from flaxlap._src import errors, versions
 from flaxlap._src.algebra.einsum import PRESETS
 from flaxlap._src.algebra.metric import HIGHEST
-from flaxlap._src.passes import marker
+from flaxlap._src.ir import calls
+from flaxlap._src.trees import split_arrays
 
 PLATFORM = "cuda"
 
@@ -52,10 +53,11 @@ def _may_multiply_later(eqn: versions.Equation) -> bool:
 
     The transform's default precision has ended by then, so the rule must carry it along.
     """
-    if eqn.primitive.name == "custom_jvp_call":
-        _, file = versions.definition_site(versions.sub_jaxprs(eqn)[0])
+    kind = calls.kind_of(eqn)
+    if kind is calls.Kind.CUSTOM_JVP:
+        _, file = versions.definition_site(calls.body_of(eqn))
         return errors.package_of(file) != "jax"
-    return eqn.primitive.name == "custom_vjp_call"
+    return kind is calls.Kind.CUSTOM_VJP
 
 
 def _with_settled(jaxpr: versions.Jaxpr, on_tensor_cores: bool) -> versions.Jaxpr:
@@ -94,7 +96,7 @@ def on_each_platform(compute: Callable[[versions.Jaxpr], Any], jaxpr: versions.J
     rebuilders = []
 
     def arrays(on_tensor_cores: bool) -> list[jax.Array]:
-        traced, rebuild = marker.split_arrays(on_platform(compute, jaxpr, on_tensor_cores))
+        traced, rebuild = split_arrays(on_platform(compute, jaxpr, on_tensor_cores))
         rebuilders.append(rebuild)
         return traced
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 
 from flaxlap._src import versions
-from flaxlap._src.passes import axes, families, staging
+from flaxlap._src.ir import calls, families
+from flaxlap._src.ir.graph import Node, Value
+from flaxlap._src.passes import axes, staging
 from flaxlap._src.passes.axes import Tie
-from flaxlap._src.passes.graph import Node, Value
 from flaxlap._src.passes.plan.chains import second_derivative
 
 
@@ -33,7 +34,8 @@ def _treats_all_alike(node: Node) -> bool:
         for c in jaxpr.consts
     ]
     return all(c.size == 1 for c in constants) and all(
-        e.primitive.name in families.POINTWISE | families.CALLS
+        e.primitive.name in families.POINTWISE
+        or calls.kind_of(e)
         or (e.primitive.name == "broadcast_in_dim" and e.invars[0].aval.size == 1)
         for e in equations
     )

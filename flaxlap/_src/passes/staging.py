@@ -15,9 +15,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from flaxlap._src import errors, versions
+from flaxlap._src.ir.graph import Source, Value
 from flaxlap._src.kernels.runtime.op import add_batch_axis, jvp_through
 from flaxlap._src.passes import presets
-from flaxlap._src.passes.graph import Source, Value
 
 # (which arguments are jets, all arguments as arrays) -> results as arrays; may raise Declined.
 FlatRule = Callable[[Sequence[bool], Sequence[jax.Array]], list[jax.Array]]

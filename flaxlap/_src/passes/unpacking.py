@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 from jax import lax
 
-from flaxlap._src.passes.graph import Node, Value
+from flaxlap._src.ir.graph import Node, Value
 
 # A function to trace in place of a node, and its arguments.
 Replacement = tuple[Callable[..., object], Sequence[Value]]

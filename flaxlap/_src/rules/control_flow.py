@@ -15,7 +15,7 @@ from flaxlap._src.algebra.packing import Packed, Packing, pack, unpack
 from flaxlap._src.algebra.relabelling import Relabelling
 from flaxlap._src.interpret import interpreter
 from flaxlap._src.interpret.context import Call, Context, Result, rule_for
-from flaxlap._src.passes.graph import is_differentiable
+from flaxlap._src.ir.graph import is_differentiable
 
 _Body = Callable[..., list[Operand]]
 

@@ -10,7 +10,8 @@ from flaxlap._src import errors, versions
 from flaxlap._src.algebra.jet import is_jet
 from flaxlap._src.interpret.context import Call, Result, rule_for
 from flaxlap._src.interpret.push_forward import Arrays, Derivative, TangentMap, by_forward_mode, tangent_map
-from flaxlap._src.passes import axes, families
+from flaxlap._src.ir import calls, families
+from flaxlap._src.passes import axes
 from flaxlap._src.passes.axes import Tie
 from flaxlap._src.rules.generic import Differentiable, explaining_failures
 
@@ -37,7 +38,7 @@ def _check_linear(jaxpr: versions.Jaxpr, from_cotangents: list[bool]) -> None:
             tainted.update(eqn.outvars)
             for sub in (
                 versions.sub_jaxprs(eqn)
-                if name in ("scan", "cond", "custom_jvp_call", *families.PLAIN_CALLS)
+                if name in ("scan", "cond") or calls.kind_of(eqn) in (calls.Kind.PLAIN, calls.Kind.CUSTOM_JVP)
                 else ()
             ):
                 _check_linear(sub, flags[len(flags) - len(sub.in_avals) :])

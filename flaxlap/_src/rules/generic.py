@@ -20,9 +20,10 @@ from flaxlap._src.interpret.push_forward import (
     push_forward,
     tangent_map,
 )
-from flaxlap._src.passes import axes, families
+from flaxlap._src.ir import families
+from flaxlap._src.ir.graph import is_differentiable
+from flaxlap._src.passes import axes
 from flaxlap._src.passes.axes import Tie
-from flaxlap._src.passes.graph import is_differentiable
 
 # Smaller losses of sparsity cost too little to mention.
 _WARN_WIDTH, _WARN_GROWTH = 24, 4
@@ -31,7 +32,7 @@ _WARN_WIDTH, _WARN_GROWTH = 24, 4
 def _warn_if_widened(call: Call, results: Sequence[JetArray]) -> None:
     """For the losses of sparsity that the user can avoid."""
     before, after = (max((x.jacobian.width for x in side), default=0) for side in (call.jets, results))
-    name = call.node.op.name
+    name = call.node.plain_name
     if after < max(_WARN_WIDTH, _WARN_GROWTH * before):
         return
     if name in ("gather", *families.SCATTERS):
@@ -94,7 +95,7 @@ def no_derivative(call: Call, cause: Exception) -> errors.UnsupportedError:
             "second derivatives, or give your call a rule with `flaxlap.custom_laplacian`. "
         )
     return errors.UnsupportedError(
-        f"JAX cannot differentiate `{call.node.op.name}` {times} {call.node.source.where} "
+        f"JAX cannot differentiate `{call.node.plain_name}` {times} {call.node.source.where} "
         f"({reason}). {remedy}If its derivative should count as zero, wrap its input in "
         "`jax.lax.stop_gradient`."
     )
@@ -108,7 +109,7 @@ def explaining_failures(call: Call) -> Iterator[None]:
         raise
     except TooManyOperations as cause:
         raise errors.UnsupportedError(
-            f"These derivatives of `{call.node.op.name}` {call.node.source.where} need nested `jvp` with "
+            f"These derivatives of `{call.node.plain_name}` {call.node.source.where} need nested `jvp` with "
             f"about {cause.args[0]:,} operations, and the limit is {MAX_NESTED_OPERATIONS:,}. Lower the "
             "order, or write that step with products and elementwise functions, which have no such limit."
         ) from None
@@ -141,7 +142,7 @@ def linear_in_right_side(call: Call) -> Result:
 @rule_for(Rules.FALLBACK)
 def unknown(call: Call) -> Result:
     """A tag of kfac-jax, whichever copy of it is in use, returns some of its operands."""
-    name = call.node.op.name
+    name = call.node.plain_name
     if name not in ("layer_tag", "loss_tag") or "kfac_jax" not in type(call.node.op).__module__:
         return nested_jvp(call)
     meta = call.params["meta"]

@@ -21,8 +21,9 @@ from flaxlap._src.interpret.context import HIGHER_ORDERS, RULES, Call, Declined,
 from flaxlap._src.interpret.groups.chain import slopes_along
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.interpret.tower import Tower
+from flaxlap._src.ir import families
 from flaxlap._src.kernels.polynomial import Monomial, Polynomials
-from flaxlap._src.passes import families, staging
+from flaxlap._src.passes import staging
 from flaxlap._src.passes.plan.chains import Chain, second_derivative
 from flaxlap._src.passes.plan.products import Multilinear
 from flaxlap._src.rules.generic import explaining_failures, nested_jvp

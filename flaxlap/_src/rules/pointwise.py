@@ -22,8 +22,8 @@ from flaxlap._src.algebra.jet import (
 )
 from flaxlap._src.interpret import operands
 from flaxlap._src.interpret.context import Call, Context, Result, rule_for
+from flaxlap._src.ir import families
 from flaxlap._src.kernels.inner import inner as inner_op
-from flaxlap._src.passes import families
 from flaxlap._src.rules.generic import nested_jvp
 
 

@@ -19,9 +19,9 @@ from flaxlap._src.algebra.support import DEAD, Index, Shape
 from flaxlap._src.algebra.term import Term, tidy
 from flaxlap._src.interpret.context import Call, Result, rule_for
 from flaxlap._src.interpret.picking import has_long_rows, row_rank, summed_rows
-from flaxlap._src.passes import families
+from flaxlap._src.ir import families
+from flaxlap._src.ir.origins import Wrapped
 from flaxlap._src.passes.axes import whole_axes
-from flaxlap._src.passes.constants import Wrapped
 from flaxlap._src.rules.generic import linear_map
 
 

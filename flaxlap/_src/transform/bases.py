@@ -25,10 +25,10 @@ from flaxlap._src.algebra.jet import (
 from flaxlap._src.algebra.metric import HIGHEST, Diagonal
 from flaxlap._src.algebra.term import Term
 from flaxlap._src.interpret.context import Context, Step
-from flaxlap._src.passes.graph import is_differentiable
-from flaxlap._src.passes.marker import split_arrays
+from flaxlap._src.ir.graph import is_differentiable
 from flaxlap._src.transform import weights
 from flaxlap._src.transform.tracing import Program
+from flaxlap._src.trees import split_arrays
 
 # Of each output: its value, its Jacobian as [D, ...] and its Laplacian. An integer has none.
 Outputs = list[tuple[jax.Array, MaybeArray, MaybeArray]]

@@ -9,8 +9,8 @@ import jax
 
 from flaxlap._src import versions
 from flaxlap._src.chunking.sample_program import size_in_bytes
+from flaxlap._src.ir import families
 from flaxlap._src.kernels.runtime.op import kernel_p
-from flaxlap._src.passes import families
 
 _VIEWS = ("broadcast_in_dim", "optimization_barrier", "reshape", "squeeze", "stop_gradient")
 _SCOPE = re.compile(r"flaxlap_step_\d+")

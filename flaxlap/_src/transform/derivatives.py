@@ -33,8 +33,8 @@ from flaxlap._src.algebra.sparse import Sparse
 from flaxlap._src.algebra.support import DEAD
 from flaxlap._src.algebra.term import tidy
 from flaxlap._src.interpret.context import Context, Step
+from flaxlap._src.ir.graph import is_differentiable
 from flaxlap._src.passes import staging
-from flaxlap._src.passes.graph import is_differentiable
 from flaxlap._src.transform import arguments, weights
 from flaxlap._src.transform.tracing import Program, UserCall
 

@@ -13,8 +13,8 @@ from flaxlap._src import errors
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.interpret.context import Step
-from flaxlap._src.passes import families
-from flaxlap._src.passes.graph import Node
+from flaxlap._src.ir import families
+from flaxlap._src.ir.graph import Node
 from flaxlap._src.transform import arguments, costs, laplacian
 from flaxlap._src.transform.derivatives import Request
 from flaxlap._src.transform.tracing import UserCall
@@ -137,7 +137,7 @@ def _why_dense(node: Node) -> str:
         return f"`{name}` sums over elements that between them depend on every input"
     if name in families.POINTWISE and node.body is None:
         return f"the operands of `{name}` between them depend on every input"
-    return f"`{node.op.name}` mixes elements that between them depend on every input"
+    return f"`{node.plain_name}` mixes elements that between them depend on every input"
 
 
 def _rows_of_steps(journal: Sequence[Step]) -> Iterator[list[Step]]:
@@ -161,7 +161,9 @@ def _rows_of_steps(journal: Sequence[Step]) -> Iterator[list[Step]]:
 
 
 def _primitives(node: Node) -> list[str]:
-    return [name for step in node.body.active for name in _primitives(step)] if node.body else [node.op.name]
+    return (
+        [name for step in node.body.active for name in _primitives(step)] if node.body else [node.plain_name]
+    )
 
 
 def _row(steps: Sequence[Step], cost_of: dict[str, costs.Cost]) -> Row:
@@ -170,9 +172,9 @@ def _row(steps: Sequence[Step], cost_of: dict[str, costs.Cost]) -> Row:
     own, declined, lost = [cost_of[step.scope] for step in steps], [], []
     for step in steps:
         node = step.node
-        declined += [f"no {node.op.name} kernel: {step.declined}"] * bool(step.declined) + [node.note] * bool(
+        declined += [f"no {node.plain_name} kernel: {step.declined}"] * bool(step.declined) + [
             node.note
-        )
+        ] * bool(node.note)
         if any(_is_dense(y, step) for y in step.results) and not any(
             _is_dense(x, step) for x in step.operands
         ):

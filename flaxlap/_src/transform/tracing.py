@@ -16,10 +16,11 @@ from flaxlap._src import rules as rules
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, linear
 from flaxlap._src.interpret import interpreter
 from flaxlap._src.interpret.context import Context
+from flaxlap._src.ir.graph import is_differentiable
 from flaxlap._src.kernels.runtime.op import require_library
-from flaxlap._src.passes import marker, presets
-from flaxlap._src.passes.graph import is_differentiable
+from flaxlap._src.passes import presets
 from flaxlap._src.transform import arguments
+from flaxlap._src.trees import split_arrays
 
 
 def _full_precision() -> contextlib.AbstractContextManager[object]:
@@ -66,7 +67,7 @@ def _compiled_once(fn: Callable[[], Any]) -> Any:
     rebuilders = []
 
     def arrays() -> list[jax.Array]:
-        traced, rebuild = marker.split_arrays(fn())
+        traced, rebuild = split_arrays(fn())
         rebuilders.append(rebuild)
         return traced
 
@@ -134,7 +135,7 @@ class UserCall:
             out = arguments.call_on_copies(self.fn, args, dict(self.kwargs))
             value, aux = _split_aux(out) if self.has_aux else (out, None)
             values, found["value"] = jax.tree.flatten(value)
-            aux_arrays, found["aux"] = marker.split_arrays(aux)
+            aux_arrays, found["aux"] = split_arrays(aux)
             return [*map(_as_array, values), *aux_arrays]
 
         def result(jaxpr: versions.Jaxpr) -> Any:

@@ -14,8 +14,9 @@ from flaxlap._src.algebra.jet import JetArray, MaybeArray, add, filled, linear, 
 from flaxlap._src.interpret import picking, units
 from flaxlap._src.interpret.context import Call, Scope, rule_for
 from flaxlap._src.interpret.slopes import Slopes
-from flaxlap._src.passes import families, staging
-from flaxlap._src.passes.graph import Node
+from flaxlap._src.ir import families
+from flaxlap._src.ir.graph import Node
+from flaxlap._src.passes import staging
 from flaxlap._src.passes.plan.chains import Chain, Picked
 
 # For each operand of a node: its derivatives by the chain's base, or None for a constant.

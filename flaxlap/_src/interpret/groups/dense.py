@@ -9,7 +9,7 @@ from flaxlap._src.interpret.context import Call, Declined, Scope, rule_for
 from flaxlap._src.interpret.groups.chain import slopes_of
 from flaxlap._src.interpret.linear_map import LinearMap
 from flaxlap._src.interpret.slopes import Slopes
-from flaxlap._src.passes.graph import Graph, Node
+from flaxlap._src.ir.graph import Graph, Node
 from flaxlap._src.passes.plan.dense import Dense
 
 

@@ -11,7 +11,7 @@ from flaxlap._src.algebra.jet import Derivatives, JetArray, Operand, add, is_jet
 from flaxlap._src.interpret.context import Call, Context, rule_for
 from flaxlap._src.interpret.contraction import Contraction
 from flaxlap._src.interpret.linear_map import LinearMap
-from flaxlap._src.passes.graph import einsum_of
+from flaxlap._src.passes.einsums import einsum_of
 from flaxlap._src.passes.plan.products import Multilinear
 
 

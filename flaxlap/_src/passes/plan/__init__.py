@@ -1,6 +1,6 @@
 """The third pass: chooses what runs fused, and where derivatives restart. A plan is a graph of groups."""
 
-from flaxlap._src.passes.graph import Graph
+from flaxlap._src.ir.graph import Graph
 from flaxlap._src.passes.plan import chains, dense, networks, products, restarts
 
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src import errors, tuning, versions
-from flaxlap._src.passes import axes, families, staging
-from flaxlap._src.passes.constants import Folded
-from flaxlap._src.passes.graph import Form, Graph, Matcher, Node, Value
+from flaxlap._src.ir import families
+from flaxlap._src.ir.constants import Folded
+from flaxlap._src.ir.graph import Form, Graph, Matcher, Node, Value
+from flaxlap._src.passes import axes, staging
 from flaxlap._src.passes.recognise.patterns import before_broadcast
 
 _STEPS = families.CURVED | families.KINKED | {"add", "add_any", "sub", "mul", "neg", "select_n"}

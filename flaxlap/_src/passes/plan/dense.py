@@ -5,7 +5,7 @@ Each step takes in only what nothing else reads, or the product would be compute
 
 import dataclasses
 
-from flaxlap._src.passes.graph import Form, Graph, Node, Value
+from flaxlap._src.ir.graph import Form, Graph, Node, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

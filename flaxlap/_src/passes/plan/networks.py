@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from flaxlap._src import tuning, versions
+from flaxlap._src.ir.graph import Form, Graph, Node, Value
 from flaxlap._src.kernels.fused.translation import knows
 from flaxlap._src.passes import staging
-from flaxlap._src.passes.graph import Form, Graph, Node, Value
 
 
 class Network(Form):

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from flaxlap._src.algebra.einsum import Einsum, Labels
 from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.algebra.support import Shape
+from flaxlap._src.ir.graph import Form, Graph, Node, Value
 from flaxlap._src.passes import axes
-from flaxlap._src.passes.graph import Form, Graph, Node, Value, einsum_of
+from flaxlap._src.passes.einsums import einsum_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

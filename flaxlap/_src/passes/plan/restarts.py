@@ -6,8 +6,8 @@ import functools
 import numpy as np
 
 from flaxlap._src import tuning
+from flaxlap._src.ir.graph import Form, Graph, Node, Value
 from flaxlap._src.passes import axes
-from flaxlap._src.passes.graph import Form, Graph, Node, Value
 
 # Candidates within candidates, so that the search is linear.
 _MAX_NESTING = 8

@@ -3,7 +3,7 @@
 Such a node keeps the user's own code as its body. That gives its value, and only the derivatives change.
 """
 
-from flaxlap._src.passes.graph import Graph
+from flaxlap._src.ir.graph import Graph
 from flaxlap._src.passes.recognise import attention, determinant, norm, softmax
 
 

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from flaxlap._src.algebra.einsum import Einsum, Label
-from flaxlap._src.passes.graph import Form, Graph, Node, Value, einsum_of
+from flaxlap._src.ir.graph import Form, Graph, Node, Value
+from flaxlap._src.passes.einsums import einsum_of
 from flaxlap._src.passes.recognise.patterns import before_broadcast, only_changes_ones
 from flaxlap._src.passes.recognise.softmax import Softmax
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from flaxlap._src import versions
-from flaxlap._src.passes.graph import Form, Graph, Node
+from flaxlap._src.ir.graph import Form, Graph, Node
 from flaxlap._src.passes.recognise.patterns import is_library_function
 
 

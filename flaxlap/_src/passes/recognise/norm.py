@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from flaxlap._src.passes.graph import Form, Graph, Node, Value
+from flaxlap._src.ir.graph import Form, Graph, Node, Value
 from flaxlap._src.passes.recognise.patterns import before_broadcast, kept_axes
 
 Labels = Sequence[int | None]  # for each axis of a value, the one of x that it lines up with

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from flaxlap._src import versions
-from flaxlap._src.passes.graph import Graph, Node, Value
+from flaxlap._src.ir.graph import Graph, Node, Value
 
 _Label = TypeVar("_Label", bound=Hashable)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src import versions
-from flaxlap._src.passes.graph import Form, Graph, Node, Value
+from flaxlap._src.ir.graph import Form, Graph, Node, Value
 from flaxlap._src.passes.recognise.patterns import before_broadcast, is_library_function, kept_axes
 
 

@@ -50,10 +50,6 @@ CHEAP = POINTWISE | REDUCTIONS | _names("broadcast_in_dim reshape squeeze `flaxl
 # Depend on where and how the program runs, even if their operands are constant.
 OF_THE_RUN = _names("dim_as_value platform_index pmax pmin psum psum_invariant rng_uniform")
 
-# Evaluate their one jaxpr on their operands.
-PLAIN_CALLS = _names("call closed_call composite core_call eval_jaxpr jit program_order xla_metadata_call")
-CALLS = PLAIN_CALLS | _names("custom_jvp_call custom_vjp_call remat2")
-
 # Have no curvature in all of their operands together, and no rule of their own.
 PIECEWISE_LINEAR = PLACEMENTS | _names(
     """all_gather all_gather_invariant all_to_all approx_top_k bcoo_extract bcoo_fromdense

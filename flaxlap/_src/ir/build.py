@@ -1,0 +1,134 @@
+"""Turns a jaxpr into a graph. Plain calls are inlined, and cheap nodes that are equal become one."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+from jax.extend.core import Literal
+from jax.extend.source_info_util import NameStack
+
+from flaxlap._src import keys, versions
+from flaxlap._src.ir import calls, families
+from flaxlap._src.ir.constants import Fold, Folded
+from flaxlap._src.ir.graph import Graph, Node, Source, Value, is_differentiable
+from flaxlap._src.ir.origins import Origins
+
+
+def key_of(node: Node, operands: Sequence[Hashable]) -> Hashable:
+    """Two nodes are equal if this is: they have the same primitive, operands, parameters and settings."""
+    return node.op, tuple(operands), keys.key_of(node.params), node.source.equation.ctx
+
+
+def _is_foldable(node: Node) -> bool:
+    """Whether the node's results follow from literals alone, wherever the program runs."""
+    if not all(x.constant for x in node.operands) or node.source.equation.effects:
+        return False
+    return node.name not in families.OF_THE_RUN and "axis_name" not in node.params
+
+
+class Builder:
+    """Builds one graph. A subclass may change nodes in `adjust`, and replace them in `expand`."""
+
+    def __init__(self, origins: Origins | None = None) -> None:
+        self.nodes: list[Node] = []
+        self.constants: dict[Value, jax.Array] = {}
+        self.producers: dict[Value, Node] = {}
+        self._results_by_key: dict[Hashable, Sequence[Value]] = {}
+        self._origins = origins or Origins()
+
+    def adjust(self, node: Node) -> tuple[Node, bool]:
+        """Returns the node to use for one that has no results yet, and whether those will vary."""
+        if node.name == "stop_gradient":
+            return dataclasses.replace(node, inputs=()), False
+        return node, bool(node.varying)
+
+    def expand(self, node: Node) -> Sequence[Value] | None:
+        """Returns the results of a node with varying operands, if other nodes or none are to give them."""
+        equation = node.source.equation
+        if calls.kind_of(equation) is not calls.Kind.PLAIN:
+            return None
+        return self.inline(calls.body_of(equation), node.operands, node.source)
+
+    def constant(self, array: jax.Array, aval: versions.Type, origin: Hashable = None) -> Value:
+        """A value for an array that does not depend on the graph's inputs. It may be traced."""
+        is_known = not isinstance(array, jax.core.Tracer) and not versions.is_mutable(aval)
+        contents = functools.partial(versions.to_host, array) if is_known else None
+        value = Value(aval, constant=contents, origin=object() if origin is None else origin)
+        self.constants[value] = array
+        return value
+
+    def inline(
+        self,
+        jaxpr: versions.Jaxpr,
+        args: Sequence[Value],
+        caller: Source | None,
+        names: NameStack | None = None,
+    ) -> list[Value]:
+        """Adds the equations of `jaxpr`, within the name scopes of `caller` unless `names` are given."""
+        if names is None:
+            names = caller.names if caller else NameStack()
+        layer, rule = (caller.layer, caller.rule) if caller else ("", "")
+        closed = versions.closed(jaxpr)
+        body = closed.jaxpr
+        values = {var: self.constant(array, var.aval) for var, array in zip(body.constvars, closed.consts)}
+        values.update(zip(body.invars, args, strict=True))
+
+        def read(atom: versions.Atom) -> Value:
+            if isinstance(atom, Literal):
+                return self.constant(versions.literal_array(atom), atom.aval)
+            return values[atom]
+
+        for eqn in body.eqns:
+            source = Source(eqn, caller, names + eqn.source_info.name_stack, layer, rule)
+            results = self.add(source, [read(atom) for atom in eqn.invars])
+            values.update(zip(eqn.outvars, results, strict=True))
+        return [read(atom) for atom in body.outvars]
+
+    def call(self, fn: Callable[..., object], args: Sequence[Value], source: Source) -> list[Value]:
+        """Traces `fn`, and inlines it in place of the equation of `source`."""
+        with source.equation.ctx.manager:
+            jaxpr = jax.make_jaxpr(fn)(*(x.aval for x in args))
+        return self.inline(jaxpr, args, source)
+
+    def add(self, source: Source, operands: Sequence[Value]) -> Sequence[Value]:
+        """Adds the equation of `source`, and returns its results."""
+        node = self.make_node(source, tuple(operands))
+        results = self.expand(node) if node.varying else None
+        if results is not None:
+            return results
+        if node.varying and node.name in families.CHEAP:
+            results = self._results_by_key.setdefault(key_of(node, node.operands), node.results)
+            if results is not node.results:
+                return results
+        self.nodes.append(node)
+        self.producers.update(dict.fromkeys(node.results, node))
+        return node.results
+
+    def make_node(self, source: Source, operands: tuple[Value, ...]) -> Node:
+        eqn = source.equation
+        function = functools.partial(versions.bind_all, eqn)
+        plain = Node(eqn.primitive, operands, operands, (), source, function, versions.params_of(eqn))
+        node, varies = self.adjust(plain)
+        depends = any(x.depends for x in operands)
+        fold = Fold(node.function, operands) if _is_foldable(node) else None
+        results = []
+        for position, var in enumerate(eqn.outvars):
+            is_constant = fold is not None and not versions.varying_mesh_axes(var.aval)
+            contents = Folded(fold, position) if fold and is_constant else None
+            origin = self._origins.of(node, var.aval)
+            results.append(Value(var.aval, varies and is_differentiable(var.aval), depends, contents, origin))
+        return dataclasses.replace(node, results=tuple(results))
+
+    def finish(self, inputs: Sequence[Value], outputs: Sequence[Value], goals: Sequence[Value]) -> Graph:
+        """The graph, without the nodes that nothing reads."""
+        graph = Graph(tuple(inputs), self.constants, tuple(self.nodes), tuple(outputs), tuple(goals))
+        return graph.rewritten()
+
+
+def from_jaxpr(jaxpr: versions.Jaxpr) -> Graph:
+    """The graph of `jaxpr`, as a function of all its arguments."""
+    builder = Builder()
+    inputs = [Value(aval, varies=True, depends=True) for aval in versions.closed(jaxpr).in_avals]
+    outputs = builder.inline(jaxpr, inputs, None)
+    return builder.finish(inputs, outputs, outputs)
