@@ -38,7 +38,7 @@ class KernelError(Error, RuntimeError):
 
 
 class MissingPackageError(Error, ImportError):
-    """An optional dependency is not installed."""
+    """A dependency is not installed, or not in a version that works."""
 
 
 class EfficiencyWarning(UserWarning):

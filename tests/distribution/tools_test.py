@@ -10,6 +10,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+import flaxlap
+from flaxlap import _requirements
 from tests.distribution.installing import ROOT
 
 LOCKS = sorted((ROOT / "third_party").glob("*/*.lock"))
@@ -81,6 +83,45 @@ def test_the_locks_satisfy_pyproject():
 def test_the_bounds_are_the_oldest_and_the_newest_tested_version(name):
     tested = [pinned(lock)[name] for lock in TESTED]
     assert Requirement(f"{name}>={min(tested)},<={max(tested)}") in map(Requirement, PROJECT["dependencies"])
+
+
+# For each JAX: the releases of Flax 0.12 that ask for no newer JAX, and those of them that were seen to work.
+PAIRS = {
+    "0.8.3": ([6], [6]),
+    "0.9.1": ([6], [6]),
+    "0.10.2": ([6, 7, 8], [6, 7, 8]),
+    "0.11.0": ([6, 7, 8], [7, 8]),
+    "0.11.1": (range(6, 13), [9, 10, 11, 12]),
+    "0.11.2": (range(6, 13), [10, 11, 12]),
+    "0.12.1": (range(6, 13), [10, 11, 12]),
+}
+
+
+def is_admitted(versions):
+    """Whether pip may install these versions on Python 3.12."""
+    for requirement in map(Requirement, PROJECT["dependencies"]):
+        applies = not requirement.marker or requirement.marker.evaluate({"python_version": "3.12"})
+        if (
+            applies
+            and requirement.name in versions
+            and versions[requirement.name] not in requirement.specifier
+        ):
+            return False
+    return True
+
+
+@pytest.mark.parametrize("jax_version", PAIRS)
+def test_a_flax_that_cannot_run_on_its_jax_is_refused(jax_version):
+    candidates, working = PAIRS[jax_version]
+    admitted = [patch for patch in candidates if is_admitted({"jax": jax_version, "flax": f"0.12.{patch}"})]
+    assert set(admitted) - set(working) <= {6}  # The oldest JAX needs that one.
+    assert set(admitted) & set(working) or jax_version == "0.11.0"
+    for patch in candidates:
+        if patch in working:
+            _requirements.check_pair(jax_version, f"0.12.{patch}")
+        else:
+            with pytest.raises(flaxlap.Error, match=f"flax>=0.12.{min(working)}"):
+                _requirements.check_pair(jax_version, f"0.12.{patch}")
 
 
 def test_the_kernels_are_built_on_the_headers_of_the_oldest_jaxlib():
