@@ -3,9 +3,11 @@ load("//tools:sources.bzl", "BUILT_IN_PLACE", "sources")
 
 sources()
 
-KFAC = [
+# `import flaxlap` loads none of these, so most tests do not run again when they change.
+ON_DEMAND = [
+    "compat/**/*.py",
     "kfac/**/*.py",
-    "_src/optimizers/kfac/**/*.py",
+    "_src/optimizers/**/*.py",
 ]
 
 # All that `import flaxlap` may load.
@@ -13,15 +15,16 @@ py_library(
     name = "python",
     srcs = glob(
         ["**/*.py"],
-        exclude = KFAC,
+        exclude = ON_DEMAND,
     ),
     data = ["py.typed"],
     visibility = ["//visibility:public"],
     deps = ["//flaxlap/_src/kernels"],
 )
 
+# The transforms and their CPU kernels.
 py_library(
-    name = "without_kfac",
+    name = "core",
     data = ["//flaxlap/_src/kernels:cpu"],
     visibility = ["//visibility:public"],
     deps = [":python"],
@@ -31,12 +34,12 @@ py_library(
 py_library(
     name = "flaxlap",
     srcs = glob(
-        KFAC,
+        ON_DEMAND,
         exclude = BUILT_IN_PLACE,
     ),
     visibility = ["//visibility:public"],
     deps = [
-        ":without_kfac",
+        ":core",
         "//third_party/kfac_jax",
     ],
 )

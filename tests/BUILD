@@ -35,30 +35,64 @@ ALSO_ON = {
     ],
 }
 
-# These do not run again when only K-FAC, an example, a benchmark or the manual changes.
-LIBRARY_ONLY = [
+# These do not run again when only an optimizer, a stand-in, an example, a benchmark or the manual changes.
+CORE_ONLY = [
+    "accuracy_test.py",
+    "chunked_mean_test.py",
+    "chunking_test.py",
     "control_flow_test.py",
+    "custom_rules_test.py",
+    "derivatives_test.py",
+    "explain_test.py",
     "fusion_test.py",
-    "hard_cases_test.py",
+    "interceptor_test.py",
+    "layers_test.py",
     "linalg_test.py",
+    "low_rank_test.py",
+    "neighbours_test.py",
+    "operator_algebra_test.py",
     "operators_test.py",
+    "primitive_list_test.py",
     "primitives_test.py",
+    "property_test.py",
+    "recognise_test.py",
     "softmax_test.py",
+    "state_test.py",
+    "tracing_cost_test.py",
+    "units_test.py",
+    "weights_test.py",
 ]
 
 pytest_tests(
-    srcs = glob(LIBRARY_ONLY),
+    srcs = glob(CORE_ONLY),
     also_on = ALSO_ON,
-    deps = ["//flaxlap:without_kfac"],
+    deps = ["//flaxlap:core"],
+)
+
+pytest_tests(
+    srcs = ["hard_cases_test.py"],
+    also_on = ALSO_ON,
+    data = ["hard_cases.npz"],
+    deps = ["//flaxlap:core"],
+)
+
+# Only this one runs again when the manual changes.
+pytest_tests(
+    srcs = ["docs_test.py"],
+    data = ["//:manual"],
+    deps = ["//examples"],
 )
 
 pytest_tests(
     srcs = glob(
         ["**/*_test.py"],
-        exclude = LIBRARY_ONLY,
+        exclude = CORE_ONLY + [
+            "docs_test.py",
+            "hard_cases_test.py",
+        ],
     ),
-    data = ["//:manual"] + glob(["*.zip"]),
     also_on = ALSO_ON,
+    data = glob(["*.zip"]),
     deps = [
         "//benchmarks",
         "//examples",

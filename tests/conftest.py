@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import re
 
 import jax
@@ -13,6 +14,8 @@ jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 # The programs here run once on tiny inputs, so compiling them is most of the suite's time.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes many small objects, and by default Python would search them for cycles after every 700.
+gc.set_threshold(50_000)
 
 
 @contextlib.contextmanager

@@ -20,8 +20,9 @@ EXAMPLES = {
     "plate.py": ["--steps=2"],
     "spins.py": ["--ring=4", *SAMPLING],
 }
-# Bytecode for all that is installed, and optimised programs, would take longer than these runs.
-THRIFT = {"PIP_COMPILE": "0", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+# Bytecode for all that is installed, and optimised programs, would take longer than these runs. Bytecode for
+# what one run imports is kept for the next.
+THRIFT = {"PIP_COMPILE": "0", "PYTHONDONTWRITEBYTECODE": "", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 PRINT_REQUIREMENTS = """
 import tomllib
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]

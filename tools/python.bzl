@@ -50,6 +50,7 @@ exec {command} "$@"
 
 _TEST_SETUP = """\
 export HOME="$TEST_TMPDIR" TMPDIR="$TEST_TMPDIR" HYPOTHESIS_STORAGE_DIRECTORY="$TEST_TMPDIR/hypothesis"
+export OPENBLAS_NUM_THREADS=1  # Its idle threads would spin on the cores that other tests need.
 """
 
 def _launcher(ctx, setup):

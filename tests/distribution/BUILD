@@ -26,12 +26,14 @@ pytest_test(
     src = "pip_install_test.py",
     data = HELPERS + [
         "//:pip_sources",
+        "//flaxlap/_src/kernels:cpu",
         "@gcc",
         "@kfac_jax",
         "@runtime",
         "@xla",
     ],
     exports = RUNTIME | {
+        "FLAXLAP_CPU_LIBRARY": "$root/$(rootpath //flaxlap/_src/kernels:cpu)",
         "FLAXLAP_CXX": "$root/../gcc/env/bin/x86_64-conda-linux-gnu-g++",
         "FLAXLAP_KFAC_JAX_SITE": "$root/../kfac_jax/site",
         "FLAXLAP_XLA_SITE": "$root/../xla/site",

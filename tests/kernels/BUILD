@@ -16,7 +16,7 @@ filegroup(
 pytest_tests(
     srcs = glob(["**/*_test.py"]),
     data = [":helpers"],
-    deps = ["//flaxlap:without_kfac"],
+    deps = ["//flaxlap:core"],
 )
 
 pytest_test(

@@ -15,7 +15,7 @@ pytest_tests(
         exclude = ["emulation_test.py"],
     ),
     data = HELPERS + ["//flaxlap/_src/kernels:cuda"],
-    deps = ["//flaxlap:without_kfac"],
+    deps = ["//flaxlap:core"],
 )
 
 # The CUDA sources, compiled for the host against stand-ins for the toolkit's headers.
@@ -48,5 +48,5 @@ pytest_test(
     src = "emulation_test.py",
     data = HELPERS + [":emulator_" + name for name in SANITIZERS],
     exports = {"FLAXLAP_EMULATOR_" + name.upper(): "$root/$(rootpath :emulator_%s)" % name for name in SANITIZERS},
-    deps = ["//flaxlap:without_kfac"],
+    deps = ["//flaxlap:core"],
 )

@@ -36,8 +36,29 @@ def test_matches_reference(case, sanitizer, dtype):
     assert_emulation_agrees(sanitizer, *problem(case, (2,)), dtype)
 
 
+# AMD's devices differ in the width of a warp and in their shared memory. The elementwise kernels and the
+# polynomial one depend on neither. For the others, these cases take each way in which they do.
+AMD_CASES = [
+    # A row's threads are part of a warp, two warps of 32 but one of 64, and several of either.
+    "layer_norm_many_rows",
+    "layer_norm_wide",
+    "rms_norm_widest",
+    # Each of the four tiles, whose rows must fill whole warps, and the kernel for many keys.
+    "attention_shared",
+    "attention_32_keys",
+    "attention_psiformer",
+    "attention_64_keys",
+    "attention_most_keys",
+    # One warp finds the pivots, in columns that are shorter than a warp of 32, and longer.
+    "slogdet_many_slots",
+    "slogdet_ferminet",
+    "slogdet_large",
+    "traces_ragged",
+]
+
+
 @pytest.mark.parametrize("sanitizer", ["asan", "tsan"])
-@pytest.mark.parametrize("case", shapes.CASES)
+@pytest.mark.parametrize("case", AMD_CASES)
 def test_with_64_lanes(case, sanitizer):
     assert_emulation_agrees(sanitizer, *problem(case, (2,)), "float32", "cdna")
 
