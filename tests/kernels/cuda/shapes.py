@@ -11,7 +11,14 @@ from tests.kernels import cases
 
 _BIASED = "bias_jacobian bias_laplacian mask diagonal"
 
-CASES = {name: case for name, case in cases.CASES.items() if "cuda" in case[0].accepts} | {
+# The elementwise kernel for CUDA takes no `prescale`.
+_COMMON = {
+    name: case
+    for name, case in cases.CASES.items()
+    if "cuda" in case[0].accepts and "prescale" not in case[2]
+}
+
+CASES = _COMMON | {
     "elementwise_largest_team": (elementwise, dict(k=131, r=1, o=8), "second laplacian keep"),
     "elementwise_shared_gram": (elementwise, dict(k=6, r=9, o=32), "second gram:r"),
     "elementwise_offset": (elementwise, dict(k=9, r=3, o=7), "second gram offset"),
