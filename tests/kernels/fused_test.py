@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from flaxlap._src.kernels.elementwise import elementwise
 from flaxlap._src.kernels.fused import fused, gradients
 from flaxlap._src.kernels.fused.compiled import Compiled
 from flaxlap._src.kernels.fused.rows import Layout
+from flaxlap._src.kernels.fused.strided import Strided
 from tests.kernels import cases, programs
 
 pytestmark = [
@@ -85,7 +87,7 @@ TRANSFORMS = {
     "per_sample_gradients": (lambda f: over(jax.grad(squared(f))), None),
     "gradients_of_groups": (lambda f: lambda p, x: over(jax.grad(loss(f)))(p, x.reshape(2, 3, 3)), None),
     "ensemble": (lambda f: lambda p, x: jax.vmap(jax.grad(loss(f)), (0, None))(stacked(p), x), None),
-    "batched_weights": (lambda f: lambda p, x: jax.grad(squared(jax.vmap(f)))(stacked(p), x[:2]), 2),
+    "batched_weights": (lambda f: lambda p, x: jax.grad(squared(jax.vmap(f)))(stacked(p), x[:2]), 0),
     "checkpoint": (lambda f: jax.grad(loss(jax.checkpoint(f))), None),
     "scan": (
         lambda f: jax.grad(lambda p, x: jax.lax.map(lambda x: loss(f)(p, x), x.reshape(2, 3, 3)).sum()),
@@ -149,6 +151,37 @@ def test_batch_stays_sharded(style):
         program = jax.jit(jax.grad(fn, (0, 1))).lower(*args).compile()
     assert program.as_text().count('target="flaxlap_fused"') == 2 and "all-gather" not in program.as_text()
     assert_agree(program(*args), jax.jit(jax.grad(loss(network), (0, 1)))(p, x))
+
+
+def test_small_weights_may_differ_between_samples():
+    p, x = arrays(2)
+    args = stacked([p[0][:, :5], p[1][:5], p[2]]), x
+    lowered = jax.jit(jax.grad(squared(jax.vmap(in_kernel(network))))).lower(*args)
+    assert lowered.as_text().count("custom_call @flaxlap_fused") == 2
+    assert_agree(lowered.compile()(*args), jax.grad(squared(jax.vmap(network)))(*args))
+
+
+def test_result_that_no_sample_changes_gets_no_batch_axis():
+    p, x = arrays(3)
+    fn = lambda p, x: (network(p, x), jnp.sin(p[2]))
+    mapped = lambda f: jax.jit(jax.vmap(f, (None, 0), (0, None)))
+    assert "flaxlap_fused" in mapped(in_kernel(fn)).lower(p, x).as_text()
+    assert_agree(mapped(in_kernel(fn))(p, x), mapped(fn)(p, x))
+
+
+def test_merged_products_keep_their_order():
+    """The first and the last factor alone would overflow."""
+    fn = lambda x: (x[0] * x[1]) * (2 * x[2])
+    x = np.array([[[2.0**80], [2.0**-80], [2.0**80]]] * 2, np.float32)
+    assert (jax.jit(jax.vmap(functools.partial(fused, "native", fn)))(x) == 2.0**81).all()
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_strided_elements_follow_numpy(order):
+    lazy, listed = Strided.counting(7, (2, 6, 4)), 7 + np.arange(48).reshape(2, 6, 4)
+    for shape in (48,), (1, 12, 4, 1), (2, 2, 3, 4), (4, 2, 6), (6, 8), (3, 16):
+        view = lambda x, shape=shape: x.transpose(order).reshape(shape)
+        np.testing.assert_array_equal(np.asarray(view(lazy)), view(listed))
 
 
 def test_constants_that_look_alike_stay_apart():

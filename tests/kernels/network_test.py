@@ -1,11 +1,15 @@
 """Networks of one point run as one kernel in both directions, however they are written."""
 
+import math
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import flaxlap
+from flaxlap._src import versions
 from tests.kernels import cases
 
 pytestmark = [
@@ -89,6 +93,54 @@ def test_higher_orders_train_in_the_kernel(monkeypatch, unrolled):
         return third[0, 1, 1] + third[1, 1, 1]
 
     compare(lambda p, z: flaxlap.derivatives(lambda z: network(p, z), t * x**2 + x**3)(z), exact, 2)
+
+
+def deep_operator_network(p, function, x):
+    trunk = jnp.tanh(jnp.tanh(x @ p[0]) @ p[1])
+    return jnp.tanh(function @ p[2]) @ trunk
+
+
+def modulated_rows(p, function, x):
+    """The layers act on several rows, and so have a kernel each."""
+    return jnp.tanh(jnp.tanh(jnp.outer(x, x) @ p[0]) @ p[1] + function).sum()
+
+
+@pytest.mark.parametrize("points_inside", [True, False])
+@pytest.mark.parametrize("network", [deep_operator_network, modulated_rows])
+def test_no_kernel_repeats_what_one_vmap_shares(network, points_inside):
+    functions = _draw(size=(7, WIDTH))
+    inner, outer = [(None, 0, None), (None, None, 0)][:: -1 if points_inside else 1]
+
+    def step(laplacian):
+        grid = jax.vmap(jax.vmap(laplacian, inner), outer)
+        return jax.jit(jax.value_and_grad(lambda p: jnp.sum(grid(p, functions, POINTS) ** 2)))
+
+    ours = step(lambda *args: flaxlap.forward_laplacian(network, 2)(*args).laplacian)
+    cases.assert_agree(
+        jax.tree.leaves(ours(PARAMS)),
+        jax.tree.leaves(step(lambda *args: jnp.trace(jax.hessian(network, 2)(*args)))(PARAMS)),
+        np.float64,
+    )
+    # The shared layer's matrix must meet no kernel that runs on all pairs of a function and a point.
+    for eqn in versions.equations(jax.make_jaxpr(ours)(PARAMS)):
+        shapes = [x.aval.shape for x in eqn.invars]
+        if eqn.primitive.name == "flaxlap_kernel" and any(x[-2:] == (WIDTH, WIDTH) for x in shapes):
+            assert not any(math.prod(y.aval.shape[:2]) == 7 * len(POINTS) for y in eqn.outvars)
+
+
+def test_translation_lists_no_weights():
+    width = 1000
+    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(3, width), (width, width)]]
+    network = lambda p, x: jnp.tanh(p[1] @ jnp.tanh(x @ p[0])).sum()
+    residual = lambda p, x: flaxlap.forward_laplacian(network, 1)(p, x).laplacian
+    step = jax.jit(jax.grad(lambda p, x: jax.vmap(residual, (None, 0))(p, x).sum()))
+    tracemalloc.start()
+    try:
+        text = step.lower(shapes, jax.ShapeDtypeStruct((512, 3), np.float32)).as_text()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert text.count("custom_call @flaxlap_fused") == 2 and peak < 8 * width**2
 
 
 def test_explain_names_the_kernel_or_the_reason():

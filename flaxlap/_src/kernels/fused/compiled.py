@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -16,6 +17,8 @@ from flaxlap._src.kernels.fused.schedule import schedule
 from flaxlap._src.kernels.fused.translation import translate
 from flaxlap._src.kernels.runtime import library
 from flaxlap._src.versions import Jaxpr
+
+_MOST_OWN_WEIGHTS = 64
 
 library.register_early("fused")
 
@@ -76,3 +79,12 @@ def batch_shape(arrays: Sequence[jax.Array | jax.core.ShapedArray], rank: int) -
 
 def is_shared(x: jax.Array | jax.core.ShapedArray, rank: int) -> bool:
     return x.shape[:rank] == (1,) * rank
+
+
+def is_large_matrix(shape: Sequence[int]) -> bool:
+    """Whether weights of this shape are too large for each sample to have its own.
+
+    The kernel multiplies by such weights in elementwise code, and XLA is then several times faster.
+    """
+    size = math.prod(shape)
+    return size > _MOST_OWN_WEIGHTS and size > max(shape)

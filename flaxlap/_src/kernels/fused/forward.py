@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -10,13 +9,11 @@ import jax.numpy as jnp
 
 from flaxlap._src import versions
 from flaxlap._src.kernels.fused import gradients, jaxprs
-from flaxlap._src.kernels.fused.compiled import Compiled, batch_shape, is_shared
+from flaxlap._src.kernels.fused.compiled import Compiled, batch_shape, is_large_matrix, is_shared
 from flaxlap._src.kernels.fused.rows import Layout
 from flaxlap._src.kernels.runtime.op import Avals, Op, Pair, Site, Tangent, jvp_through, positional
+from flaxlap._src.kernels.runtime.sharing import Work
 from flaxlap._src.versions import Jaxpr
-
-# An operand that only some vmaps share is copied for each sample, if it has at most so many elements.
-_MOST_REPEATED = 512
 
 
 class Fused(Op):
@@ -58,6 +55,17 @@ class Fused(Op):
         own = self.settled(self.shared)[1].jaxpr
         return sum(x.size * x.dtype.itemsize for x in jaxprs.saving(own).out_avals[len(own.out_avals) :])
 
+    @functools.cached_property
+    def _work(self) -> Work:
+        return Work(self.jaxpr)
+
+    def work(self, site: Site, avals: Avals) -> Work:
+        return self._work
+
+    @property
+    def has_two_kinds_of_operand(self) -> bool:
+        return True
+
     def _fits(self, site: Site, avals: Avals) -> bool:
         rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
         return self._is_settled and all(
@@ -69,6 +77,14 @@ class Fused(Op):
         found = tuple(is_shared(aval, site.batch_rank) for aval in avals)
         return self.shared if all(found) else found
 
+    def _has_weights_for_each_sample(self, shared: Sequence[bool]) -> bool:
+        """Whether a `vmap` runs over a large matrix that the samples were expected to share."""
+        for sources, shape in self._work.factors:
+            is_mapped = all(self.shared[i] for i in sources) and not all(shared[i] for i in sources)
+            if is_mapped and is_large_matrix(shape):
+                return True
+        return False
+
     def refusal(self, site: Site, platform: str, avals: Avals) -> str | None:
         shared = self._shared_in(site, avals)
         if platform != "cpu":
@@ -77,12 +93,8 @@ class Fused(Op):
             return self.compiled.refusal
         if any(aval.size == 0 for aval in avals):
             return "an empty array"
-        rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
-        repeated = [
-            aval for aval, is_common in zip(avals, shared) if not is_common and aval.shape[:rank] != batch
-        ]
-        if any(math.prod(aval.shape[rank:]) > _MOST_REPEATED for aval in repeated):
-            return "a large operand that only some of the vmaps share"
+        if self._has_weights_for_each_sample(shared):
+            return "a matrix that differs between samples"
         return self.settled(shared)[1].compiled.refusal
 
     def rewritten(self, site: Site, avals: Avals) -> Callable[..., Sequence[jax.Array]] | None:

@@ -16,22 +16,37 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from flaxlap._src.kernels.fused import jaxprs
-from flaxlap._src.kernels.fused.compiled import Compiled, batch_shape, is_shared
+from flaxlap._src.kernels.fused.compiled import Compiled, batch_shape, is_large_matrix, is_shared
 from flaxlap._src.kernels.fused.rows import Layout
 from flaxlap._src.kernels.runtime.op import Avals, Op, Pair, Site, Tangent, jvp_through, positional, pull_back
 from flaxlap._src.versions import Jaxpr
 
 # Beyond this, the allocator maps fresh pages for each call, and touching them costs more than recomputing.
 _MOST_SAVED_BYTES = 24 << 20
+# Each thread copies the weights and sums a gradient of its own. Once the weights outgrow the cache, the forward
+# pass must use each of them so many times to repay that.
+_MOST_WEIGHTS_IN_CACHE = 1 << 19
+_LEAST_USES_OF_A_WEIGHT = 512
 
 
 def _zero_tangent(x: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
+def _repays_its_weights(site: Site, avals: Avals) -> bool:
+    rank = site.batch_rank
+    weights = sum(aval.size for aval in avals if is_shared(aval, rank) and aval.ndim == rank + 2)
+    if jax.export.is_symbolic_dim(weights) or weights <= _MOST_WEIGHTS_IN_CACHE:
+        return True
+    work = site.work(avals)
+    return work is None or work.cost(batch_shape(avals, rank)) >= _LEAST_USES_OF_A_WEIGHT * weights
+
+
 def is_worthwhile(site: Site, avals: Avals) -> bool:
     """The platform is known only later. A wrong guess makes XLA repeat the forward pass, and nothing else."""
-    return jax.default_backend() == "cpu" and not site.obstacle("cpu", avals)
+    if jax.default_backend() != "cpu" or site.obstacle("cpu", avals):
+        return False
+    return _repays_its_weights(site, avals)
 
 
 class Backward(NamedTuple):
@@ -126,6 +141,9 @@ class _Tangent(Op):
     def results(self, avals: Avals) -> Avals:
         return self._derivative.site.results(avals[: len(self._derivative.operands)])
 
+    def work(self, site: Site, avals: Avals) -> None:
+        """There is no kernel, and the reference repeats nothing."""
+
     def transpose(
         self, site: Site, cotangents: Sequence[Tangent], *args: jax.Array
     ) -> Sequence[jax.Array | None]:
@@ -161,6 +179,9 @@ class _Backward(Op):
 
     def results(self, avals: Avals) -> Avals:
         return [avals[i].update(weak_type=False) for i in self._derivative.moving]
+
+    def work(self, site: Site, avals: Avals) -> None:
+        """Under a `vmap` the reference runs, which repeats nothing."""
 
     def refusal(self, site: Site, platform: str, avals: Avals) -> str | None:
         if platform != "cpu":
@@ -237,8 +258,11 @@ def by_parts(
         operands = [
             layout(x, not is_shared(x, rank), operand_axes.get(name)) for name, x in zip(site.names, avals)
         ]
+        for name, operand in zip(site.names, operands):
+            if name not in operand_axes and operand.batched and is_large_matrix(operand.shape):
+                return None
         results = [layout(x, True, axis) for x, axis in zip(site.results(avals), result_axes)]
-        one = [jax.ShapeDtypeStruct(own.elements(0).shape, x.dtype) for own, x in zip(operands, avals)]
+        one = [jax.ShapeDtypeStruct(own.sample_shape, x.dtype) for own, x in zip(operands, avals)]
         jaxpr = jaxprs.traced(dataclasses.replace(site, batch_rank=0).reference, one)
         is_served = backward and backward.serves(site.names, [site.names[i] for i in moving])
         found = _Derivative(site, jaxpr, operands, results, moving, {}, backward if is_served else None)

@@ -30,24 +30,19 @@ def _slice(x: Elements, start_indices: Shape, limit_indices: Shape, strides: Sha
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-# Each takes the equation's operands and parameters.
+# Each takes the equation's operands and parameters. The translation itself knows those that only make a view.
 MOVES: dict[str, Callable[..., Elements | Sequence[Elements]]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "copy": lambda x: x,
     "optimization_barrier": lambda *xs: xs,
     "pad": _pad,
-    "reshape": lambda x, new_sizes, dimensions, **_: (x.transpose(dimensions) if dimensions else x).reshape(
-        new_sizes
-    ),
     "rev": lambda x, dimensions: np.flip(x, dimensions),
     "slice": _slice,
     "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
-    "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
     "stack": lambda *xs, axis: np.stack(xs, axis),
     "stop_gradient": lambda x: x,
     "tile": lambda x, reps: np.tile(x, reps),
-    "transpose": lambda x, permutation: x.transpose(permutation),
     "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
 }
 

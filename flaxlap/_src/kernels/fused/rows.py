@@ -5,6 +5,7 @@ like cost nothing, and data moves only where a row that is needed does not exist
 """
 
 import bisect
+import dataclasses
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
@@ -12,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from flaxlap._src.algebra.support import Shape
+from flaxlap._src.kernels.fused.strided import Strided
 
 Elements = np.ndarray  # of row number << 32 | column
+View = Elements | Strided  # elements that may not be listed yet
 Term = tuple[float, tuple[int, ...]]  # a constant times the product of some rows
 
 # Bounds the time to compile a program, at about a second.
@@ -68,10 +71,13 @@ class Layout(NamedTuple):
     def part_step(self) -> int:
         return 0 if self.part_axis is None else math.prod(self.shape[self.part_axis + 1 :])
 
-    def elements(self, row: int) -> Elements:
-        """Of the first sample."""
-        whole = ((row << 32) + np.arange(self.size)).reshape(self.shape)
-        return whole if self.part_axis is None else whole.take([0], self.part_axis)
+    @property
+    def sample_shape(self) -> Shape:
+        return tuple(1 if axis == self.part_axis else size for axis, size in enumerate(self.shape))
+
+    def elements(self, row: int) -> Strided:
+        """The elements of the first sample, if the array is the row of this number."""
+        return dataclasses.replace(Strided.counting(row << 32, self.shape), shape=self.sample_shape)
 
 
 class Row(NamedTuple):
@@ -84,9 +90,14 @@ class Row(NamedTuple):
     operand: int = -1
 
 
-def block_of(elements: Elements) -> Block | None:
+def block_of(elements: View) -> Block | None:
     """The block that holds this matrix of elements, if they are evenly spaced in one row."""
-    first, (rows, columns) = int(elements[0, 0]), elements.shape
+    rows, columns = elements.shape
+    if isinstance(elements, Strided):
+        row_step = elements.steps[0] if rows > 1 else 0
+        column_step = elements.steps[1] if columns > 1 else 1
+        return Block(*divmod(elements.first, 1 << 32), rows, columns, row_step, column_step)
+    first = int(elements[0, 0])
     row_step = int(elements[1, 0]) - first if rows > 1 else 0
     column_step = int(elements[0, 1]) - first if columns > 1 else 1
     even = first + row_step * np.arange(rows)[:, None] + column_step * np.arange(columns)

@@ -52,15 +52,25 @@ def _merge_sums(graph: Rows, roots: Iterable[int]) -> list[Row]:
         return rows[number].terms if graph.shared[number] == graph.shared[reader] else ()
 
     def flattened(term: Term, reader: int) -> Term:
+        """The kernel multiplies from the left. A product must keep its order, which keeps it in range."""
         scale, factors = term
         for factor in term[1]:
-            if len(inner := terms_of(factor, reader)) == 1:
-                ((more, parts),), rest = inner, list(factors)
-                rest.remove(factor)
-                fits = len(rest) + len(parts) <= _MAX_FACTORS and (uses[factor] == 1 or len(parts) == 1)
-                # A very large or small constant is there to keep a product in range.
-                if fits and ((scale, rest) == (1, []) or all(2**-8 <= abs(c) <= 2**8 for c in (scale, more))):
-                    scale, factors = scale * more, (*parts, *rest)
+            inner = terms_of(factor, reader)
+            if len(inner) != 1:
+                continue
+            more, parts = inner[0]
+            at = factors.index(factor)
+            before, after = factors[:at], factors[at + 1 :]
+            if len(parts) == 1:
+                merged = (*before, *parts, *after)
+            elif uses[factor] == 1 and len(factors) - 1 + len(parts) <= _MAX_FACTORS:
+                merged = (*parts, *before, *after)
+            else:
+                continue
+            # A very large or small constant is there to keep a product in range.
+            is_moderate = all(2**-8 <= abs(constant) <= 2**8 for constant in (scale, more))
+            if is_moderate or (scale == 1 and len(factors) == 1):
+                scale, factors = scale * more, merged
         return scale, factors
 
     for number, row in enumerate(rows):

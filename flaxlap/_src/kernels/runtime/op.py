@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from jax.interpreters import ad, mlir
 from flaxlap._src import versions
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels.runtime import library, partition, self_check
+from flaxlap._src.kernels.runtime.sharing import Work
 
 MAX_BATCH_RANK = 4  # kMaxBatchRank in batched.h
 _WIDE_DTYPES = (np.dtype("float64"), np.dtype("complex128"), np.dtype("int64"))
@@ -78,6 +79,15 @@ class Op:
     def results(self, avals: Avals) -> Avals | None:
         """The types of one sample's results, if they are known without tracing the reference."""
         return None
+
+    def work(self, site: "Site", avals: Avals) -> Work | None:
+        """The work of one sample with operands of these types, if a kernel may run on a batch of them."""
+        return _work_of(_traced_reference(site, avals))
+
+    @property
+    def has_two_kinds_of_operand(self) -> bool:
+        """Whether the kernel takes only operands that all `vmap`s share, and operands that none does."""
+        return False
 
     @property
     def saved_bytes(self) -> int:
@@ -172,12 +182,18 @@ class Site:
 
     def results(self, avals: Avals) -> Avals:
         if not self.batch_rank:
-            return self.op.results(avals) or _traced_results(self, tuple(avals))
+            return self.op.results(avals) or _traced_reference(self, avals).out_avals
         like = max(avals, key=lambda aval: (aval.shape[0] != 1, aval.sharding.spec[0] is not None))
         inner = dataclasses.replace(self, batch_rank=self.batch_rank - 1)
         return [
             versions.batch_type(aval, like) for aval in inner.results([*map(versions.sample_type, avals)])
         ]
+
+    def work(self, avals: Avals) -> Work | None:
+        """The work of one sample, from the types of the whole batch."""
+        for _ in range(self.batch_rank):
+            avals = [versions.sample_type(aval) for aval in avals]
+        return self.op.work(dataclasses.replace(self, batch_rank=0), avals)
 
     def batched(self, fn: Callable[..., Any], *args: jax.Array) -> list[jax.Array]:
         """Maps `fn`, which takes one sample's operands by name, over the batch axes."""
@@ -222,23 +238,69 @@ def _impl(*args: jax.Array, site: Site) -> list[jax.Array]:
         return _run(*args, site=site)
 
 
+def _traced_reference(site: Site, avals: Avals) -> versions.Jaxpr:
+    # The types of the results depend on these settings too.
+    settings = jax.config.jax_enable_x64, jax.sharding.get_abstract_mesh()
+    return _traced_once(site, tuple(avals), settings)
+
+
 @functools.lru_cache(maxsize=1024)
-def _traced_results(site: Site, avals: Avals) -> Avals:
-    return list(jax.make_jaxpr(site.reference)(*avals).out_avals)
+def _traced_once(site: Site, avals: Avals, settings: Hashable) -> versions.Jaxpr:
+    return jax.make_jaxpr(site.reference)(*avals)
+
+
+_work_of = functools.lru_cache(maxsize=1024)(Work)
 
 
 def add_batch_axis(args: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
     return [jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
 
 
+def _mapped_by_jax(
+    fn: Callable[..., Sequence[jax.Array]], axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None]
+) -> tuple[list[jax.Array], list[int | None]]:
+    """A batching rule's results from `vmap` of `fn`. Those that the samples share get no batch axis."""
+    operands, avals = [], []
+    for x, dim in zip(args, dims):
+        operands.append(x if dim is None else jnp.moveaxis(x, dim, 0))
+        avals.append(jax.typeof(x) if dim is None else versions.sample_type(operands[-1]))
+    jaxpr, constants = versions.hoist_constants(jax.make_jaxpr(fn)(*avals))
+    leading = [None] * len(constants) + [None if dim is None else 0 for dim in dims]
+    batched, result_dims = versions.batch_jaxpr(versions.prune(jaxpr), axis, leading)
+    results = versions.as_function(batched)(*constants, *operands)
+    # The kernel's results vary over a mesh as its operands do, and later steps rely on that.
+    axes = frozenset().union(*map(versions.varying_mesh_axes, args))
+    return [versions.vary_over(y, axes) for y in results], result_dims
+
+
 def _batch(
     axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, site: Site
-) -> tuple[Any, Any]:
-    if all(dim is None for dim in dims):
-        out = kernel_p.bind(*args, site=site)
-        return out, [None] * len(out)
-    out = dataclasses.replace(site, batch_rank=site.batch_rank + 1)(*add_batch_axis(args, dims))
-    return out, [0] * len(out)
+) -> tuple[list[jax.Array], list[int | None]]:
+    """Adds a batch axis to the kernel's call, unless the kernel would repeat what its samples share."""
+    mapped = [i for i, dim in enumerate(dims) if dim is not None]
+    if not mapped:
+        results = kernel_p.bind(*args, site=site)
+        return results, [None] * len(results)
+    operands, rank = add_batch_axis(args, dims), site.batch_rank + 1
+    batched = dataclasses.replace(site, batch_rank=rank)
+    work = batched.work([jax.typeof(x) for x in operands])
+    batches = [x.shape[:rank] for x in operands]
+    if work and work.is_wasted(batches, site.op.has_two_kinds_of_operand):
+        return _mapped_by_jax(site.without_kernel, axis, args, dims)
+
+    results = batched(*operands)
+    result_dims: list[int | None] = [0] * len(results)
+    shared = work.results_apart_from(mapped) if work else []
+    if shared:
+        # The kernel gives these for each sample, and all that reads them would be repeated too.
+        def shared_results(*xs: jax.Array) -> list[jax.Array]:
+            everything = site.reference(*xs)
+            return [everything[i] for i in shared]
+
+        once, once_dims = _mapped_by_jax(shared_results, axis, args, dims)
+        results = versions.replaced(results, shared, once)
+        result_dims = versions.replaced(result_dims, shared, once_dims)
+    return results, result_dims
 
 
 def jvp_through(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
