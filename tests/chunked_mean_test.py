@@ -112,16 +112,82 @@ def test_a_scalar_loss_recomputes_nothing(extras):
     )
 
 
-def test_each_sample_runs_once():
+@pytest.mark.parametrize("samples", [6, 7])
+def test_each_sample_runs_once(samples):
     seen = []
 
     def loss(w, x):
         jax.debug.callback(seen.append, x[0])
         return jnp.sin(x @ w).sum()
 
-    jax.block_until_ready(jax.grad(ragged(loss, (None, 0)))(W, X[:6]))
+    jax.block_until_ready(jax.grad(ragged(loss, (None, 0)))(W, X[:samples]))
     jax.effects_barrier()
-    assert sorted(map(float, seen)) == sorted(X[:6, 0])
+    assert sorted(map(float, seen)) == sorted(X[:samples, 0])
+
+
+def with_backward_pass(change):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, x), lambda x, cotangent: (change(cotangent, x),))
+    return identity
+
+
+def mean_of_chunked_vmap(fn, in_axes):
+    return lambda *args: flaxlap.chunked_vmap(fn, in_axes, chunk_size=3)(*args).mean(0)
+
+
+CLIPPED = with_backward_pass(lambda g, x: jnp.clip(g, -0.5, 0.5))
+NOT_LINEAR = {
+    "clipped": lambda w, x: CLIPPED(x @ w),
+    "shifted": lambda w, x: with_backward_pass(lambda g, x: g + x)(x @ w),
+    "normalised": lambda w, x: jax.jit(with_backward_pass(lambda g, x: g / jnp.linalg.norm(g)))(x @ w),
+    "weights_clipped": lambda w, x: CLIPPED(x @ CLIPPED(w)),
+}
+
+
+def scaled_gradient(layer):
+    return lambda mean: jax.grad(
+        lambda w, x: 10 * mean(lambda w, x: jnp.sin(layer(w, x)).sum(), (None, 0))(w, x), (0, 1)
+    )
+
+
+@pytest.mark.filterwarnings("error::flaxlap.EfficiencyWarning")
+@pytest.mark.parametrize("name", NOT_LINEAR)
+def test_backward_pass_that_is_not_linear(name):
+    gradients = lambda *args: [
+        scaled_gradient(NOT_LINEAR[name])(mean)(*args) for mean in (ragged, mean_of_chunked_vmap, plain_mean)
+    ]
+    *found, expected = jax.jit(gradients)(W, X)
+    assert_close(found, [expected, expected], 1e-12)
+
+
+def test_shared_value_that_is_clipped_inside_a_call():
+    with pytest.warns(flaxlap.EfficiencyWarning, match="whole batch at once"):
+        assert_same(scaled_gradient(jax.jit(lambda w, x: x @ CLIPPED(w))), W, X)
+
+
+def test_linear_backward_pass_recomputes_nothing():
+    masked = with_backward_pass(lambda g, x: jnp.where(x > 0, g * jnp.cos(x), 0) / 2)
+    build = scaled_gradient(lambda w, x: masked(jnp.tanh(x @ w)))
+    assert jax.jit(build(ragged)).lower(W, X).as_text().count("stablehlo.while") == 1
+    assert_same(build, W, X)
+
+
+def test_scaled_loss_keeps_a_float16_gradient_from_underflowing():
+    loss = lambda w, x: (w * x * 2.0**-12 * 2.0**-12).astype(jnp.float32)
+    build = lambda mean: jax.grad(lambda w, x: 2.0**15 * mean(loss, (None, 0))(w, x))
+    assert build(ragged)(jnp.float16(1), jnp.ones(8, jnp.float16)) == 2.0**-9
+
+
+def test_effect_that_reads_no_sample_happens_once():
+    seen = []
+
+    def loss(w, x):
+        jax.debug.callback(seen.append, w[0, 0])
+        return x @ w
+
+    jax.block_until_ready(ragged(loss, (None, 0))(W, X))
+    jax.effects_barrier()
+    assert len(seen) == 1
 
 
 def test_nans_of_other_results_and_of_reverse_mode_stay_out():

@@ -213,6 +213,21 @@ def test_mean_keeps_the_batch_sharded(style):
     assert_close(program(w, walkers), expected(w, WALKERS))
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_remainder_of_the_chunks_stays_sharded(kind):
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.5, 0.5),))
+    one = lambda w, x: jnp.sin(clipped(w * x))
+    step = lambda mapped: jax.jit(jax.value_and_grad(lambda w, xs: (mapped(w, xs) * xs).sum()))
+    xs = normal(0, 20)
+    expected = step(jax.vmap(one, (None, 0)))(2.0, xs)
+    with jax.set_mesh(mesh_of(kind)):
+        placed = jax.device_put(xs, P("walkers"))
+        program = step(flaxlap.chunked_vmap(one, (None, 0), chunk_size=2)).lower(2.0, placed).compile()
+        assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
+        assert_close(program(2.0, placed), expected)
+
+
 def test_custom_derivative_that_communicates_is_not_elementwise():
     shifted = lambda x: lax.ppermute(x, "i", [(0, 1), (1, 0)])
     custom = jax.custom_jvp(shifted)

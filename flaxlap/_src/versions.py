@@ -439,6 +439,11 @@ def call_effects(jaxpr: Jaxpr) -> Any:
     return _core.positional_effects(jaxpr) if hasattr(_core, "positional_effects") else jaxpr.effects
 
 
+def real_effects(effects: Iterable[Any]) -> list[Any]:
+    """The effects that do something. JAX also lists the use of a mapped axis's name as one."""
+    return [effect for effect in effects if not isinstance(effect, _core.NamedAxisEffect)]
+
+
 def with_plain_variables(root: Any) -> Any:
     """`root`, or a copy of it in which hijax and ref variables hold ordinary arrays."""
     from flax import nnx  # only callers that hold a module get here
@@ -467,6 +472,11 @@ def without_local_references(jaxpr: Jaxpr) -> Jaxpr:
 def batch_type(sample: Any, like: Any) -> Any:
     """The type `sample`, with the leading axis of the type `like`."""
     return _core.unmapped_aval(like.shape[0], 0, sample, like.sharding.spec[0])
+
+
+def repeated_type(sample: Any, count: int) -> Any:
+    """The type of a stack of `count` arrays of the type `sample`."""
+    return _core.unmapped_aval(count, 0, sample, None)
 
 
 def typed_like(aval: _core.ShapedArray, like: _core.ShapedArray) -> _core.ShapedArray:

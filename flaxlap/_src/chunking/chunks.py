@@ -10,6 +10,40 @@ from flaxlap._src.chunking.spread import Spread
 from flaxlap._src.eager import Flat
 
 
+def without_remainder(
+    batch: Sequence[jax.Array], spread: Spread, most: int
+) -> tuple[list[Sequence[jax.Array]], int]:
+    """Cuts the batch into parts that chunks fill exactly. Returns them, and the size of those chunks.
+
+    The samples that are left over form a second part, whose smaller chunk is compiled on its own.
+    """
+    samples = batch[0].shape[0]
+    if jax.export.is_symbolic_dim(samples):
+        return [batch], 1
+    run = samples // spread.runs
+    if run <= most:
+        return [batch], most
+    size = chunk_size.evened(most, run)
+    filled = run - run % size
+    if filled == run:
+        return [batch], size
+
+    def cut(x: jax.Array, start: int, stop: int) -> jax.Array:
+        part = x.reshape(spread.runs, run, *x.shape[1:])[:, start:stop]
+        return part.reshape(spread.runs * (stop - start), *x.shape[1:])
+
+    return [[cut(x, 0, filled) for x in batch], [cut(x, filled, run) for x in batch]], size
+
+
+def rejoined(parts: Sequence[jax.Array], spread: Spread) -> jax.Array:
+    """One result of the whole batch, from that of each part that `without_remainder` made."""
+    if len(parts) == 1:
+        return parts[0]
+    sample = parts[0].shape[1:]
+    runs = [y.reshape(spread.runs, len(y) // spread.runs, *sample) for y in parts]
+    return jnp.concatenate(runs, 1).reshape(sum(map(len, parts)), *sample)
+
+
 class Chunks:
     """Each chunk takes samples from every device's run, so that no sample leaves its device.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from flaxlap._src import errors, versions
-from flaxlap._src.chunking.chunks import Chunks
+from flaxlap._src.chunking.chunks import Chunks, rejoined, without_remainder
 from flaxlap._src.chunking.late_derivative import Arrays, restricted, with_late_derivative
 from flaxlap._src.chunking.sample_program import SampleProgram
 from flaxlap._src.chunking.spread import Spread
@@ -23,20 +23,36 @@ _MOST_GRADIENTS = 8
 _recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
-def _is_one_chunk(batch: Arrays, spread: Spread, most: int) -> bool:
+def is_one_chunk(batch: Arrays, spread: Spread, most: int) -> bool:
     samples = batch[0].shape[0]
     return not jax.export.is_symbolic_dim(samples) and samples // spread.runs <= most
+
+
+def _parts(program: SampleProgram, batch: Arrays, spread: Spread, most: int) -> tuple[list[Arrays], int]:
+    """The parts of the batch that get a loop each, and the most samples of a run in a chunk."""
+    if is_one_chunk(batch, spread, most) or program.may_repeat_samples:
+        return [batch], most
+    return without_remainder(batch, spread, most)
+
+
+def _stack_part(
+    program: SampleProgram, prepared: Arrays, batch: Arrays, spread: Spread, most: int
+) -> list[jax.Array]:
+    one = functools.partial(program.of_sample, prepared)
+    if is_one_chunk(batch, spread, most):
+        return jax.vmap(one)(*map(spread.constrain, batch))
+    chunks = Chunks(batch[0].shape[0], spread, most)
+    step = _recomputed(functools.partial(chunks.vmap, one))
+    return [*map(chunks.join, jax.lax.map(step, [*map(chunks.split, batch)]))]
 
 
 def stacked(
     program: SampleProgram, shared: Arrays, batch: Arrays, spread: Spread, most: int
 ) -> list[jax.Array]:
-    one = functools.partial(program.of_sample, program.prepare(shared))
-    if _is_one_chunk(batch, spread, most):
-        return jax.vmap(one)(*map(spread.constrain, batch))
-    chunks = Chunks(batch[0].shape[0], spread, most)
-    step = _recomputed(functools.partial(chunks.vmap, one))
-    return [*map(chunks.join, jax.lax.map(step, [*map(chunks.split, batch)]))]
+    prepared = program.prepare(shared)
+    parts, most = _parts(program, batch, spread, most)
+    results = [_stack_part(program, prepared, part, spread, most) for part in parts]
+    return [rejoined(pieces, spread) for pieces in zip(*results)]
 
 
 def _widened(x: jax.Array) -> jax.Array:
@@ -78,13 +94,30 @@ def averaged(
     program: SampleProgram, shared: Arrays, batch: Arrays, spread: Spread, most: int
 ) -> list[jax.Array]:
     dtypes = [_mean_dtype(y.dtype) for y in program.result_types]
-    if _is_one_chunk(batch, spread, most):
+    if is_one_chunk(batch, spread, most):
         return [jnp.mean(y, 0) for y in stacked(program, shared, batch, spread, most)]
-    chunks, prepared = Chunks(batch[0].shape[0], spread, most), program.prepare(shared)
+    prepared = program.prepare(shared)
+    parts, most = _parts(program, batch, spread, most)
+    samples = batch[0].shape[0]
+    shares = [_share_of_mean(program, prepared, part, spread, most, samples) for part in parts]
+    return [functools.reduce(jnp.add, terms).astype(dtype) for terms, dtype in zip(zip(*shares), dtypes)]
+
+
+def _possible_losses(program: SampleProgram) -> list[int]:
+    """The numbers of the results that are real scalars."""
+    types = enumerate(program.result_types)
+    scalars = [i for i, aval in types if aval.size == 1 and jnp.issubdtype(aval.dtype, jnp.floating)]
+    return scalars[:_MOST_GRADIENTS]
+
+
+def _share_of_mean(
+    program: SampleProgram, prepared: Arrays, batch: Arrays, spread: Spread, most: int, samples: int
+) -> list[jax.Array]:
+    """The sums of the results over `batch`, which is a part of all `samples`, divided by that number."""
+    chunks = Chunks(batch[0].shape[0], spread, most)
+    dtypes = [_mean_dtype(y.dtype) for y in program.result_types]
     count, types = len(prepared), [jax.typeof(x).dtype for x in prepared]
-    scalars = [
-        i for i, y in enumerate(program.result_types) if y.size == 1 and jnp.issubdtype(y.dtype, jnp.floating)
-    ][:_MOST_GRADIENTS]
+    scalars = _possible_losses(program)
 
     def of_step(args: Arrays, step: jax.Array) -> list[jax.Array]:
         """The arguments are what was prepared, and then the batch."""
@@ -97,7 +130,7 @@ def averaged(
 
     def means(*args: jax.Array) -> list[jax.Array]:
         totals, _ = _accumulate(lambda step: (sums(step, *of_step(args, step)), None), chunks, None)
-        return [y / chunks.samples for y in totals]
+        return [y / samples for y in totals]
 
     def with_gradients(
         args: Arrays, moving: Sequence[int]
@@ -111,7 +144,7 @@ def averaged(
             gradients = []
             for i in scalars:  # one at a time: a cotangent of zero for the others would let in their NaNs
                 pull = jax.linear_transpose(lambda *ts, i=i: linear(*ts)[i], *at)
-                gradients.append([*pull(jnp.ones_like(ys[i]) / chunks.samples)])
+                gradients.append([*pull(jnp.ones_like(ys[i]) / samples)])
             return (ys, [g[:summed] for g in gradients]), [g[summed:] for g in gradients]
 
         like = [[args[i] for i in moving[summed:]] for _ in scalars]
@@ -119,13 +152,13 @@ def averaged(
             (totals, by_shared), by_batch = _accumulate(with_backward_pass, chunks, like)
         except (NotImplementedError, ValueError):
             return means(*args), {}  # it has no reverse mode, like a while loop; the caller may not need that
-        return [y / chunks.samples for y in totals], {
-            i: a + b for i, a, b in zip(scalars, by_shared, by_batch)
-        }
+        return [y / samples for y in totals], {i: a + b for i, a, b in zip(scalars, by_shared, by_batch)}
 
-    if program.is_pure:
-        loop = with_late_derivative(means, with_gradients) if scalars else means
-        results = loop(*map(_widened, prepared), *map(chunks.by_run, batch))
-    else:
-        results = means(*prepared, *map(chunks.by_run, batch))
-    return [y.astype(dtype) for y, dtype in zip(results, dtypes)]
+    runs = [chunks.by_run(x) for x in batch]
+    if not program.is_pure:
+        return means(*prepared, *runs)
+    loop = means
+    if scalars:
+        # The gradient along with the value is computed before the loss's cotangent is known.
+        loop = with_late_derivative(means, with_gradients if program.may_scale_gradient else None)
+    return loop(*map(_widened, prepared), *runs)

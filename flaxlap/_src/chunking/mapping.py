@@ -1,10 +1,12 @@
 """`vmap` over a batch, and the mean of it, a chunk at a time."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src import errors, versions
@@ -56,6 +58,30 @@ def _within_limit(loop: loops.Loop, program: SampleProgram, spread: Spread, most
     return call
 
 
+def _with_unchunked_gradient(fn: Flat, loop: loops.Loop, program: SampleProgram, spread: Spread) -> Flat:
+    """`fn`, whose derivatives are taken through one `vmap` over the whole batch."""
+
+    def whole(*xs: jax.Array) -> list[jax.Array]:
+        count = program.shared_count
+        one = functools.partial(program.of_sample, program.prepare(xs[:count]))
+        results = jax.vmap(one)(*map(spread.constrain, xs[count:]))
+        return results if loop is loops.stacked else [jnp.mean(y, 0) for y in results]
+
+    def derivative(xs: Arrays, tangents: Arrays) -> tuple[list[jax.Array], list[jax.Array]]:
+        warnings.warn(
+            f"The gradient at {errors.source_line()} takes the whole batch at once. A value that all samples "
+            "share has a custom backward pass that may not be linear, inside a call or a loop that also "
+            "reads the sample. Compute that value outside the call to bound the memory.",
+            errors.EfficiencyWarning,
+            stacklevel=2,
+        )
+        return jvp_through(whole, xs, tangents)
+
+    call = jax.custom_jvp(lambda *xs: fn(*xs))
+    call.defjvp(derivative, symbolic_zeros=True)
+    return call
+
+
 def _check_measurable(shared: Arrays, samples: int) -> None:
     if any(versions.is_mutable(jax.typeof(x)) for x in shared):
         raise errors.UnsupportedError(
@@ -86,6 +112,9 @@ def _chunked(
             run = _within_limit(
                 loop, program, spread, min(most, samples // spread.certain), int(memory_limit)
             )
+        is_cut = memory_limit is not None or not loops.is_one_chunk(batch, spread, spread.per_run(most))
+        if is_cut and program.needs_whole_batch_for_gradient():
+            run = _with_unchunked_gradient(run, loop, program, spread)
         if versions.is_eager() and program.is_pure and not program.has_effects:
             run = with_late_derivative(run)
         results = program.results.unflatten(run(*shared, *batch))

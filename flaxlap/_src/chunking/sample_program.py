@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from flaxlap._src import errors, versions
+from flaxlap._src.chunking import backward_passes
 from flaxlap._src.kernels.runtime.op import kernel_p
 
 # Cheaper to fuse into each use than to store.
@@ -94,14 +95,23 @@ class SampleProgram:
         )
         own = set(self._sample)
         self._once, self._each, self._per_sample = [], [], []
+        # An effect that depends on no sample happens once under `vmap`. It may move ahead of the loop, but not
+        # past another effect.
+        effects_may_move = True
         for eqn in jaxpr.jaxpr.eqns:
-            if eqn.effects or not own.isdisjoint(versions.variables(eqn.invars)):
+            has_effects = bool(versions.real_effects(eqn.effects))
+            reads_sample = not own.isdisjoint(versions.variables(eqn.invars))
+            makes_reference = any(versions.is_mutable(var.aval) for var in eqn.outvars)
+            if reads_sample or makes_reference or (has_effects and not effects_may_move):
                 own.update(eqn.outvars)
                 self._per_sample.append(eqn)
                 self._each.append(eqn)
+                effects_may_move = effects_may_move and not has_effects
             else:
                 self._once.append(eqn)
-                self._each += [eqn] * (eqn.primitive.name in _EXPANDING)
+                if eqn.primitive.name in _EXPANDING:
+                    self._each.append(eqn)
+        self._jaxpr = jaxpr
         made = {id(var) for eqn in self._each for var in eqn.outvars}
         known = [*shared, *(var for eqn in self._once for var in eqn.outvars if id(var) not in made)]
         read = {id(atom) for eqn in self._each for atom in eqn.invars} | {*map(id, self._outputs)}
@@ -127,6 +137,38 @@ class SampleProgram:
         )
         sites = [eqn.params["site"] for eqn in [*self._per_sample, *inner] if eqn.primitive is kernel_p]
         return self.estimates.total + sum(site.op.saved_bytes for site in sites)
+
+    @functools.cached_property
+    def has_nonlinear_backward_pass(self) -> bool:
+        """Whether a step in the loop has a custom backward pass that must get its true cotangent."""
+        return backward_passes.any_is_nonlinear(versions.rewired(self._jaxpr, [], self._per_sample, []))
+
+    @property
+    def may_repeat_samples(self) -> bool:
+        """Whether nothing can tell if a sample runs twice to fill up a chunk."""
+        has_effects = any(versions.real_effects(eqn.effects) for eqn in self._per_sample)
+        return not has_effects and not self.has_nonlinear_backward_pass
+
+    @property
+    def may_scale_gradient(self) -> bool:
+        """Whether the gradient for one cotangent, scaled, is the gradient for another."""
+        made = [var.aval for eqn in versions.equations(self._jaxpr) for var in eqn.outvars]
+        is_narrow = any(map(backward_passes.has_narrow_range, [*made, *self.result_types]))
+        return not is_narrow and not self.has_nonlinear_backward_pass
+
+    def needs_whole_batch_for_gradient(self) -> bool:
+        """Whether a step in the loop has a nonlinear backward pass for a value that all samples share."""
+        if not self.has_nonlinear_backward_pass:
+            return False
+
+        def trace_batch(samples: int) -> versions.Jaxpr:
+            def run(prepared: Sequence[jax.Array], batch: Sequence[jax.Array]) -> list[jax.Array]:
+                return jax.vmap(functools.partial(self.of_sample, prepared))(*batch)
+
+            batch = [versions.repeated_type(var.aval, samples) for var in self._sample]
+            return jax.make_jaxpr(run)([atom.aval for atom in self._prepared], batch)
+
+        return backward_passes.any_shared_is_nonlinear(trace_batch)
 
     def prepare(self, shared: Sequence[jax.Array]) -> list[jax.Array]:
         """Computes what depends on no sample."""
