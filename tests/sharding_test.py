@@ -126,6 +126,25 @@ def test_weights_split_over_an_explicit_axis():
         assert_close(step(P())(*placed), expected)
 
 
+def test_neighbour_table_on_an_explicit_axis():
+    def energy(w, r, table):
+        h = jnp.tanh(r @ w)
+        return jnp.sin(h[table] - h[:, None]).sum() + jnp.cos(r[table] * r[:, None]).sum()
+
+    def step(one):
+        return jax.jit(jax.value_and_grad(lambda *args: one(*args).sum()))
+
+    def exact(w, r, table):
+        return jnp.trace(jax.hessian(energy, 1)(w, r, table).reshape(r.size, r.size))
+
+    ours = lambda *args: flaxlap.forward_laplacian(energy, 1)(*args).laplacian
+    args = normal(0, 2, 2), normal(1, 8, 12, 2), jax.random.randint(jax.random.key(0), (8, 12, 2), 0, 12)
+    expected = step(jax.vmap(exact, (None, 0, 0)))(*args)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        placed = jax.device_put(args, (P(), P("walkers"), P("walkers")))
+        assert_close(step(flaxlap.chunked_vmap(ours, (None, 0, 0), chunk_size=1))(*placed), expected)
+
+
 def test_gradient_under_shard_map():
     def loss(model, x):
         return jnp.mean(jnp.tanh(MAPPINGS["chunks"](flaxlap.forward_laplacian(model.embed))(x).jacobian) ** 2)

@@ -105,6 +105,15 @@ def with_equations(jaxpr: Jaxpr, change: Callable[[Equation], Equation], context
     return _with_jaxprs(jaxpr, lambda own: own.replace(eqns=[*map(change, own.eqns)]), context)
 
 
+def with_equations_expanded(jaxpr: Jaxpr, expand: Callable[[Equation], Sequence[Equation]]) -> Jaxpr:
+    """With each equation, at any depth, replaced by those that `expand` gives for it."""
+
+    def change(own: Any) -> Any:
+        return own.replace(eqns=[new for eqn in own.eqns for new in expand(eqn)])
+
+    return _with_jaxprs(jaxpr, change, contextlib.nullcontext)
+
+
 def is_split(aval: Type) -> bool:
     """Whether an array of this type lies in pieces along an explicit mesh axis."""
     spec = aval.sharding.spec if isinstance(aval, _core.ShapedArray) else ()

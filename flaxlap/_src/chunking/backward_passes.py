@@ -2,7 +2,7 @@
 
 A linear backward pass may be given a multiple of its cotangent, or the cotangent in parts, and its results be
 scaled or summed afterwards. The loops over chunks rely on that. Any other must get the very cotangent that it
-would get under `vmap`, once. A pass that cannot be shown to be linear counts as not linear, which only costs time.
+would get under `vmap`, once. A pass that cannot be shown to be linear is treated as if it were not.
 """
 
 import enum
@@ -15,17 +15,20 @@ from jax.extend.core import Literal
 
 from flaxlap._src import versions
 from flaxlap._src.chunking.late_derivative import is_inexact, restricted
+from flaxlap._src.ir import calls
 
 # The user writes the backward pass of these.
 _CUSTOM = ("custom_vjp_call", "custom_transpose_call", "linear_call", "call_hi_primitive")
-_CALLS = ("jit", "closed_call", "custom_jvp_call", "checkpoint", "remat2")
 # These are linear in either operand while the other is fixed.
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
 # These are linear in all their inexact operands together. The others are positions or masks.
-_SUMS = frozenset(
-    """add add_any broadcast_in_dim complex concatenate conj convert_element_type copy cumsum dynamic_slice
-    dynamic_update_slice fft gather imag neg pad psum psum_invariant pvary real reduce_sum reshape reshard rev
-    scatter-add select_n sharding_constraint slice split squeeze stack sub tile transpose unstack""".split()
+_SUMS = (
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "fft", "psum", "psum_invariant"),
+    *("complex", "conj", "convert_element_type", "imag", "real"),
+    *("broadcast_in_dim", "copy", "reshape", "rev", "squeeze", "tile", "transpose"),
+    *("concatenate", "pad", "slice", "split", "stack", "unstack"),
+    *("dynamic_slice", "dynamic_update_slice", "gather", "scatter-add", "select_n"),
+    *("pvary", "reshard", "sharding_constraint"),
 )
 
 
@@ -78,8 +81,8 @@ def _follow(jaxpr: versions.Jaxpr, operands: Sequence[_Kind]) -> list[_Kind]:
 
     for eqn in jaxpr.jaxpr.eqns:
         inputs = [kind_of(atom) for atom in eqn.invars]
-        if eqn.primitive.name in _CALLS:
-            kinds.update(zip(eqn.outvars, _follow(versions.sub_jaxprs(eqn)[0], inputs)))
+        if calls.kind_of(eqn):
+            kinds.update(zip(eqn.outvars, _follow(calls.body_of(eqn), inputs)))
         else:
             kinds.update(dict.fromkeys(eqn.outvars, _kind_of_results(eqn, inputs)))
     return [kind_of(atom) for atom in jaxpr.jaxpr.outvars]
@@ -108,7 +111,7 @@ def _is_linear(eqn: versions.Equation) -> bool:
 
 
 def _custom_steps(jaxpr: versions.Jaxpr) -> list[versions.Equation]:
-    return [eqn for eqn in versions.equations(jaxpr) if eqn.primitive.name in _CUSTOM]
+    return [eqn for eqn in versions.equations(jaxpr) if versions.name_of(eqn) in _CUSTOM]
 
 
 def any_is_nonlinear(jaxpr: versions.Jaxpr) -> bool:
@@ -116,7 +119,7 @@ def any_is_nonlinear(jaxpr: versions.Jaxpr) -> bool:
 
 
 def any_shared_is_nonlinear(trace_batch: Callable[[int], versions.Jaxpr]) -> bool:
-    """Whether such a pass belongs to a value that all samples share, and so needs the whole batch's cotangent.
+    """Whether such a pass belongs to a value that all samples share, and so needs the whole batch.
 
     `trace_batch` gives the program for a number of samples. A shared value's shape does not depend on that.
     """

@@ -95,8 +95,8 @@ class SampleProgram:
         )
         own = set(self._sample)
         self._once, self._each, self._per_sample = [], [], []
-        # An effect that depends on no sample happens once under `vmap`. It may move ahead of the loop, but not
-        # past another effect.
+        # An effect that depends on no sample happens once under `vmap`. It may move ahead of the loop, but
+        # not past another effect.
         effects_may_move = True
         for eqn in jaxpr.jaxpr.eqns:
             has_effects = bool(versions.real_effects(eqn.effects))

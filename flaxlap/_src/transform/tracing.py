@@ -19,7 +19,7 @@ from flaxlap._src.interpret.context import Context
 from flaxlap._src.ir.graph import is_differentiable
 from flaxlap._src.kernels.runtime.op import require_library
 from flaxlap._src.passes import presets
-from flaxlap._src.transform import arguments
+from flaxlap._src.transform import arguments, explicit_axes
 from flaxlap._src.trees import split_arrays
 
 
@@ -63,7 +63,9 @@ def _as_array(leaf: object) -> jax.Array:
     return jnp.asarray(leaf)
 
 
-def _compiled_once(fn: Callable[[], Any]) -> Any:
+def _compiled_once(
+    fn: Callable[[], Any], as_function: Callable[[versions.Jaxpr], eager.Flat] = versions.as_function
+) -> Any:
     rebuilders = []
 
     def arrays() -> list[jax.Array]:
@@ -72,7 +74,7 @@ def _compiled_once(fn: Callable[[], Any]) -> Any:
         return traced
 
     jaxpr, consts = versions.hoist_constants(jax.make_jaxpr(arrays)())
-    return rebuilders[0](eager.call(versions.as_function(jaxpr), *consts))
+    return rebuilders[0](eager.call(as_function(jaxpr), *consts))
 
 
 @dataclasses.dataclass
@@ -149,6 +151,8 @@ class UserCall:
             finish = functools.partial(presets.on_platform, result, jaxpr, self.backend == "gpu")
             if has_branches:
                 finish = functools.partial(presets.on_each_platform, result, jaxpr)
+            if explicit_axes.is_needed(jaxpr):
+                return _compiled_once(finish, explicit_axes.batchable)
             # JAX compiles a loop or a branch whenever it meets a new one, as those on jets always are.
             if versions.is_eager() and (
                 has_branches or versions.holds(jaxpr, "scan", "while", "cond", "shard_map")

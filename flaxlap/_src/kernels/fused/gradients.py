@@ -23,8 +23,8 @@ from flaxlap._src.versions import Jaxpr
 
 # Beyond this, the allocator maps fresh pages for each call, and touching them costs more than recomputing.
 _MOST_SAVED_BYTES = 24 << 20
-# Each thread copies the weights and sums a gradient of its own. Once the weights outgrow the cache, the forward
-# pass must use each of them so many times to repay that.
+# Each thread copies the weights and sums a gradient of its own. Once the weights outgrow the cache, the
+# forward pass must use each of them so many times to repay that.
 _MOST_WEIGHTS_IN_CACHE = 1 << 19
 _LEAST_USES_OF_A_WEIGHT = 512
 

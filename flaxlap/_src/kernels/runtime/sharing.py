@@ -14,6 +14,7 @@ from jax.extend.core import Literal
 
 from flaxlap._src import versions
 from flaxlap._src.algebra.support import Shape
+from flaxlap._src.ir import calls
 
 # Costs are in multiply-adds of a matrix product.
 _COST_OF_ELEMENT = 8  # that a step writes
@@ -63,8 +64,8 @@ class Work:
 
         for eqn in jaxpr.jaxpr.eqns:
             inputs = [sources_of(atom) for atom in eqn.invars]
-            if eqn.primitive.name == "jit":
-                sources.update(zip(eqn.outvars, self._add(versions.sub_jaxprs(eqn)[0], inputs)))
+            if calls.kind_of(eqn) in calls.TRANSPARENT:
+                sources.update(zip(eqn.outvars, self._add(calls.body_of(eqn), inputs)))
                 continue
             joined = frozenset().union(*inputs)
             sources.update(dict.fromkeys(eqn.outvars, joined))
