@@ -3,12 +3,15 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from flaxlap._src.kernels.elementwise import elementwise
+from flaxlap._src.kernels.slogdet import slogdet
 from tests.kernels import cases
 from tests.kernels.cuda import emulator, shapes
+from tests.oracle import nested_autodiff
 
 SHARED = ("scale", "diagonal", "value")
 
@@ -97,6 +100,36 @@ def test_singular_and_nan_matrices_asan():
     sign, logarithm, _, laplacian = emulator.call("asan", op, arrays, expected)
     assert sign[1] == 0 and logarithm[1] == -np.inf and np.isnan(logarithm[2])
     np.testing.assert_allclose(laplacian[[0, 3, 4]], expected[3][[0, 3, 4]])
+
+
+@pytest.mark.parametrize("particles", ["rows", "columns"])
+def test_slogdet_near_a_node_in_any_units_asan(particles):
+    """Two particles nearly meet. The yardstick is nested autodiff in float32, on the unscaled matrices."""
+    rng, count = np.random.default_rng(0), 128
+    places, waves = rng.normal(size=(count, 6, 3)), rng.normal(size=(3, 6)) / 2
+    places[:, 1] = places[:, 2] + 1e-2 * rng.normal(size=(count, 3))
+    phases = places @ waves + np.arange(6)
+    moves = np.eye(6)[:, None, :, None] * waves[0] * np.cos(phases)  # along each particle's first axis
+    matrix, jacobian = np.sin(phases).astype(np.float32), moves.astype(np.float32)
+    if particles == "columns":
+        matrix, jacobian = matrix.mT, jacobian.mT
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(0, 1))
+    def nested(matrix, jacobian):
+        log_det = lambda t: jnp.linalg.slogdet(matrix + jnp.tensordot(t, jacobian, 1))[1]
+        jet = nested_autodiff(log_det, np.zeros(6, matrix.dtype))
+        return jet.laplacian + jnp.sum(jet.jacobian.astype(np.float64) ** 2)
+
+    exact = nested(matrix.astype(np.float64), jacobian.astype(np.float64))
+    yardstick = np.median(abs(nested(matrix, jacobian) - exact))
+    powers = np.ldexp(np.float32(1), rng.integers(-40, 41, (2, count, 6)))
+    for scales in (np.float32(1), powers[0, :, :, None] * powers[1, :, None, :]):
+        arrays = dict(matrix=matrix * scales, jacobian=jacobian * scales)
+        results = [np.empty(shape, np.float32) for shape in (count, count, (6, count), count)]
+        _, _, gradient, laplacian = emulator.call("asan", slogdet, arrays, results)
+        energy = laplacian + np.sum(gradient.astype(np.float64) ** 2, 0)
+        assert np.median(abs(energy - exact)) < 1.5 * yardstick
 
 
 @pytest.mark.parametrize("case", shapes.TOO_LARGE)

@@ -1,4 +1,9 @@
 // The slogdet jet on a GPU. A block inverts one matrix in shared memory, then streams the slots past it.
+//
+// Near a node, A^-1 J loses accuracy if the particles are the rows of A; factors/inverses.py says why. The
+// last pivot is then the smallest, and the kernel works on A E and J E, which have the same traces. E
+// subtracts a combination of the other columns from the last one, so that only that pivot is left there. This
+// gathers the large part of M in one row. If another pivot is the smallest, E is the identity.
 #include <algorithm>
 
 #include "flaxlap/_src/kernels/runtime/cuda/block.cuh"
@@ -29,33 +34,63 @@ template <class T>
 struct Shared {
   T* inverse;    // transposed: item (i, j) is at [j * stride + i]
   T* jacobians;  // [slots, size, stride]
-  T *pivot_row, *pivot_column;
+  T* pivot_row;
+  T* pivot_column;  // after the elimination: the combination that E subtracts
+  T *row_scales, *column_scales;
   T* traces;  // [slots, tiles]
   T* scratch;
   int* swaps;
+  int* is_reduced;  // whether E differs from the identity
 
   __device__ explicit Shared(const Plan& plan)
       : inverse(SharedMemory<T>()),
         jacobians(inverse + plan.matrix()),
         pivot_row(jacobians + plan.slots * plan.slot_stride),
         pivot_column(pivot_row + plan.size),
-        traces(pivot_column + plan.size),
+        row_scales(pivot_column + plan.size),
+        column_scales(row_scales + plan.size),
+        traces(column_scales + plan.size),
         scratch(traces + plan.slots * plan.tiles),
-        swaps(reinterpret_cast<int*>(scratch + kMaxThreads<T> / kFewestLanes)) {}
+        swaps(reinterpret_cast<int*>(scratch + kMaxThreads<T> / kFewestLanes)),
+        is_reduced(swaps + plan.size) {}
 
   static int Bytes(const Plan& plan) {
-    const int items = plan.matrix() + plan.slots * plan.slot_stride + 2 * plan.size + plan.slots * plan.tiles;
-    return (items + kMaxThreads<T> / kFewestLanes) * sizeof(T) + plan.size * sizeof(int);
+    const int items = plan.matrix() + plan.slots * plan.slot_stride + 4 * plan.size + plan.slots * plan.tiles;
+    return (items + kMaxThreads<T> / kFewestLanes) * sizeof(T) + (plan.size + 1) * sizeof(int);
   }
 };
 
-// The row, from `first` on, of the column's largest item. One whole warp calls it.
+// Finds the scales that would bring the largest item of each column, and then of each row, to 1. With them,
+// units do not choose the pivots.
 template <class T>
-__device__ int FindPivot(const T* column, int first, int size) {
+__device__ void FindScales(const Plan& plan, const Shared<T>& shared) {
+  const int size = plan.size, thread = threadIdx.x;
+  T largest = 0;
+  if (thread < size) {
+#pragma unroll 1
+    for (int i = 0; i < size; ++i) largest = fmax(largest, fabs(shared.inverse[thread * plan.stride + i]));
+    shared.column_scales[thread] = 1 / largest;
+  }
+  __syncthreads();
+  if (thread < size) {
+    largest = 0;
+#pragma unroll 1
+    for (int j = 0; j < size; ++j) {
+      largest = fmax(largest, shared.column_scales[j] * fabs(shared.inverse[j * plan.stride + thread]));
+    }
+    shared.row_scales[thread] = 1 / largest;
+  }
+  __syncthreads();
+}
+
+// The row, from `first` on, of the column's largest scaled item. One whole warp calls it.
+template <class T>
+__device__ int FindPivot(const T* column, const T* row_scales, int first, int size) {
   T largest = -1;
   int row = first;
   for (int i = first + threadIdx.x; i < size; i += Lanes()) {
-    if (fabs(column[i]) > largest) largest = fabs(column[i]), row = i;
+    const T scaled = row_scales[i] * fabs(column[i]);
+    if (scaled > largest) largest = scaled, row = i;
   }
 #pragma unroll
   for (int bit = 1; bit < Lanes(); bit *= 2) {
@@ -66,17 +101,20 @@ __device__ int FindPivot(const T* column, int first, int size) {
   return row;
 }
 
-// Gauss-Jordan elimination in place, whose pivots are those of LU with row pivoting.
+// Inverts A E in place, by Gauss-Jordan elimination with row pivoting. Before the last step, the last column
+// holds the combination that defines E. To apply E, that step leaves the other rows as they are.
 template <class T>
 __device__ void Invert(const Plan& plan, const Shared<T>& shared, T* out_sign, T* out_logarithm) {
   const int size = plan.size, stride = plan.stride, thread = threadIdx.x;
   const int own_row = thread % size, first_column = thread / size, columns = blockDim.x / size;
   T* a = shared.inverse;
-  T sign = 1, logarithm = 0;
+  T sign = 1, logarithm = 0, smallest = 0;
   for (int p = 0; p < size; ++p) {
     if (thread < Lanes()) {
-      const int row = FindPivot(a + p * stride, p, size);
+      const int row = FindPivot(a + p * stride, shared.row_scales, p, size);
       const T pivot = a[p * stride + row];
+      const T scaled = shared.row_scales[row] * fabs(pivot) * shared.column_scales[p];
+      if (p == 0 || scaled < smallest) smallest = scaled;
       // After a zero pivot the rest is NaN, and the determinant stays zero.
       if (sign != 0) {
         sign *= (row == p ? 1 : -1) * (pivot < 0 ? -1 : pivot == 0 ? 0 : 1);
@@ -89,11 +127,15 @@ __device__ void Invert(const Plan& plan, const Shared<T>& shared, T* out_sign, T
         shared.pivot_row[j] = (j == p ? T{1} : a[j * stride + row]) / pivot;
         a[j * stride + row] = a[j * stride + p];
       }
-      if (thread == 0) shared.swaps[p] = row;
+      if (thread == 0) {
+        shared.swaps[p] = row;
+        *shared.is_reduced = p == size - 1 && scaled == smallest;
+        shared.row_scales[row] = shared.row_scales[p];
+      }
     }
     __syncthreads();
     if (first_column < columns) {
-      const T factor = shared.pivot_column[own_row];
+      const T factor = *shared.is_reduced ? T{0} : shared.pivot_column[own_row];
       for (int j = first_column; j < size; j += columns) {
         T& item = a[j * stride + own_row];
         item = own_row == p ? shared.pivot_row[j] : (j == p ? T{0} : item) - factor * shared.pivot_row[j];
@@ -107,7 +149,31 @@ __device__ void Invert(const Plan& plan, const Shared<T>& shared, T* out_sign, T
     const T kept = left;
     left = right, right = kept;
   }
-  if (thread == 0) *out_sign = sign == 0 ? T{0} : sign, *out_logarithm = logarithm;
+  if (thread < size && (thread == size - 1 || !*shared.is_reduced)) shared.pivot_column[thread] = 0;
+  if (thread == 0) {
+    *out_sign = sign == 0 ? T{0} : sign;
+    *out_logarithm = logarithm;
+  }
+}
+
+// Turns the first `count` staged matrices J into J E. A thread takes one row at a time.
+template <class T>
+__device__ void ReduceLastColumns(const Plan& plan, const Shared<T>& shared, int count) {
+#pragma unroll 1
+  for (int item = threadIdx.x; item < count * plan.size; item += blockDim.x) {
+    const int row = item % plan.size;
+    T* items = shared.jacobians + item / plan.size * plan.slot_stride + row * plan.stride;
+    T combination = 0;
+    // Each row starts at another column, so that neighbouring threads meet different banks.
+    int column = row;
+#pragma unroll 2
+    for (int step = 0; step < plan.size; ++step) {
+      combination += shared.pivot_column[column] * items[column];
+      column = column + 1 < plan.size ? column + 1 : 0;
+    }
+    items[plan.size - 1] -= combination;
+  }
+  __syncthreads();
 }
 
 // Starts to copy `count` matrices, `step` apart, into padded rows.
@@ -181,6 +247,7 @@ __global__ void FLAXLAP_LAUNCH_BOUNDS(kMaxThreads<T>, sizeof(T) == 4 ? 3 : 2)
   auto transposed = [&](int item) { return item % plan.size * plan.stride + item / plan.size; };
   for (int item = thread; item < items; item += blockDim.x) shared.inverse[transposed(item)] = value[item];
   __syncthreads();
+  FindScales(plan, shared);
   Invert(plan, shared, call.out_sign.at(call.batch, sample) + matrix,
          call.out_logarithm.at(call.batch, sample) + matrix);
 
@@ -194,6 +261,7 @@ __global__ void FLAXLAP_LAUNCH_BOUNDS(kMaxThreads<T>, sizeof(T) == 4 ? 3 : 2)
   T total = 0;
   for (int64_t first = 0; first < call.slots; first += plan.slots) {
     FinishCopies();
+    if (*shared.is_reduced) ReduceLastColumns(plan, shared, min(call.slots - first, int64_t{plan.slots}));
     if (pair < plan.pairs && first + own_slot < call.slots) {
       T square, trace;
       MultiplyTiles(plan, shared.inverse, shared.jacobians + own_slot * plan.slot_stride, top * kTile,
@@ -214,7 +282,10 @@ __global__ void FLAXLAP_LAUNCH_BOUNDS(kMaxThreads<T>, sizeof(T) == 4 ? 3 : 2)
   if (call.laplacian) {
     const T* laplacian = call.laplacian.at(call.batch, sample) + matrix * items;
     for (int item = thread; item < items; item += blockDim.x) {
-      total += shared.inverse[item / plan.size * plan.stride + item % plan.size] * laplacian[item];
+      // An item of A^-1 = E (A E)^-1.
+      const T* column = shared.inverse + item / plan.size * plan.stride;
+      const int row = item % plan.size;
+      total += (column[row] - shared.pivot_column[row] * column[plan.size - 1]) * laplacian[item];
     }
   }
   total = SumOverGroup(total, blockDim.x, shared.scratch);
