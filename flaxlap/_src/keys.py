@@ -45,4 +45,4 @@ def key_of(value: Any, special: Callable[[Any], Hashable | None] = lambda value:
         hash(value)
     except TypeError:
         return Identity(value)
-    return type(value), value
+    return Identity(type(value)), value

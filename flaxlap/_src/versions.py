@@ -151,7 +151,7 @@ def _with_whole_variables(jaxpr: Any) -> Any:
     def of_parameter(x: Any) -> Any:
         if type(x) is tuple:
             return tuple(map(of_parameter, x))
-        if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr)) and getattr(x, "consts", ()):
+        if isinstance(x, (jex.Jaxpr, jex.ClosedJaxpr)) and closed(x).consts:
             return x.replace(jaxpr=x.jaxpr, consts=[*map(gathered, x.consts)])
         return _unsplit(x)
 

@@ -1,10 +1,10 @@
 """Lets a `vmap` over an explicit mesh axis pass through the indexing that the rules emit.
 
 The rules look up positions that are found at run time, such as a sample's neighbours, in tables that all
-samples share. JAX infers no sharding for a gather or a scatter whose positions are split over an explicit axis
-while its other operands lack that axis. So those operands pass through a primitive that gives them the axis.
-Under any other `vmap`, and under none, it does nothing. It also puts a NumPy constant on the mesh, without
-which JAX cannot batch a `concatenate` of it.
+samples share. JAX infers no sharding for a gather or a scatter whose positions are split over an explicit
+axis while its other operands lack that axis. So those operands pass through a primitive that gives them the
+axis. Under any other `vmap`, and under none, it does nothing. It also puts a NumPy constant on the mesh,
+without which JAX cannot batch a `concatenate` of it.
 """
 
 from collections.abc import Callable, Sequence
