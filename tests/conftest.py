@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from flaxlap._src.algebra.sparse import Sparse
-from flaxlap._src.interpret import interpreter
+from flaxlap._src.interpret import pipeline
 from flaxlap._src.kernels.runtime import library
 from flaxlap._src.passes import staging
 
@@ -25,7 +25,7 @@ def promotion(of_dtypes, of_ranks):
 
 
 # All passes and rules run as for a user who allows no implicit promotion. The tests' own models may use it.
-interpreter.run = promotion("strict", "raise")(interpreter.run)
+pipeline.run = promotion("strict", "raise")(pipeline.run)
 staging.trace_rule = promotion("standard", "allow")(staging.trace_rule)
 
 

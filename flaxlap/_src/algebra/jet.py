@@ -122,6 +122,12 @@ def add(*parts: MaybeArray) -> MaybeArray:
     return functools.reduce(jnp.add, present) if present else None
 
 
+def total(parts: Sequence[Derivatives]) -> Derivatives:
+    """Adds up derivatives that broadcast against each other."""
+    jacobian = functools.reduce(Jacobian.__add__, (part[0] for part in parts))
+    return jacobian, add(*(part[1] for part in parts))
+
+
 def times(*factors: MaybeArray) -> MaybeArray:
     present = [factor for factor in factors if factor is not None]
     return functools.reduce(jnp.multiply, present) if len(present) == len(factors) else None

@@ -8,17 +8,12 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import errors
 from flaxlap._src.algebra import basis, polynomial
-from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.polynomial import Monomial, Polynomial, factorial
-from flaxlap._src.algebra.support import Index
 
 
 class Table(NamedTuple):
@@ -30,10 +25,9 @@ class Table(NamedTuple):
     factor: np.ndarray
 
 
-@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class Span(Metric):
-    """Takes the place of the metric. A rule that is only right to second order fails on asking it for W."""
+class Span:
+    """A basis of operators, and the table of the product rule for them."""
 
     size: int
     pivots: dict[Monomial, int]  # for each row, a monomial that no other row holds, and the row's number
@@ -87,13 +81,3 @@ class Span(Metric):
                 entries.append((i, j, k, float(binomial * self.rows[i][monomial] / scale)))
         *rows, factors = np.array(sorted(entries), float).reshape(-1, 4).T
         return Table(rows[0].astype(int), rows[1].astype(int), rows[2].astype(int), factors)
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise errors.UnsupportedError(
-            "A second-order rule was asked for other derivatives. Please report this."
-        )
-
-    lower = entries = _refuse  # type: ignore[assignment]
-
-    def slot_weights(self, index: Index, dtype: jnp.dtype) -> None:
-        return None

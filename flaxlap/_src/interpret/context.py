@@ -12,8 +12,10 @@ from jax.extend.core import Primitive
 from flaxlap._src.algebra.aliases import Aliases
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.metric import Metric
-from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.support import Index
+from flaxlap._src.interpret.algebras.interface import JetAlgebra
+from flaxlap._src.interpret.algebras.laplacian import LaplacianAlgebra
+from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.ir.graph import Node, Params, Source, Value
 from flaxlap._src.ir.origins import Origins
 from flaxlap._src.passes.staging import Session
@@ -45,16 +47,14 @@ class Rules(dict[str | Primitive, Rule]):
 
         return register
 
-    def own(self, node: Node) -> Rule | None:
-        return (self.get(node.op) if isinstance(node.op, Primitive) else None) or self.get(node.name)
-
     def find(self, node: Node) -> Rule:
-        return self.own(node) or self[self.FALLBACK]
+        if isinstance(node.op, Primitive) and node.op in self:
+            return self[node.op]
+        return self.get(node.name, self[self.FALLBACK])
 
 
 RULES = Rules()
 rule_for = RULES.of
-HIGHER_ORDERS = Rules()  # those that take the place of some of them for a `Span`
 
 
 @dataclasses.dataclass(eq=False)
@@ -75,20 +75,32 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Context:
-    metric: Metric
-    kernels: str
-    journal: list[Step] | None = None
-    session: Session = dataclasses.field(default_factory=Session)
-    overwritten: dict[int, object] = dataclasses.field(default_factory=dict)  # references, by id
-    aliases: Aliases | None = None  # None where traced positions must make a Jacobian dense
-    origins: Origins = dataclasses.field(default_factory=Origins)  # of the positions that `aliases` has seen
-    source: Source | None = None  # of the node whose rule is running
+    """What all the rules of one run share."""
 
-    def rule(self, node: Node) -> Rule:
-        return (HIGHER_ORDERS.own(node) if isinstance(self.metric, Span) else None) or RULES.find(node)
+    algebra: JetAlgebra
+    kernels: str  # The user's choice: "auto", "xla" or "native".
+    journal: list[Step] | None = None  # `explain` collects the steps here.
+    session: Session = dataclasses.field(default_factory=Session)
+    overwritten: dict[int, object] = dataclasses.field(default_factory=dict)  # References, by their id.
+    aliases: Aliases | None = None  # None where traced positions must make a Jacobian dense.
+    origins: Origins = dataclasses.field(default_factory=Origins)  # Tells which traced positions are equal.
+    source: Source | None = None  # Where the node whose rule is running comes from.
+
+    @property
+    def metric(self) -> Metric:
+        """W, for the rules that run only on jets with a Laplacian."""
+        assert self.algebra.metric is not None
+        return self.algebra.metric
+
+    def with_algebra(self, algebra: JetAlgebra) -> "Context":
+        return dataclasses.replace(self, algebra=algebra)
 
     def with_metric(self, metric: Metric) -> "Context":
-        return dataclasses.replace(self, metric=metric)
+        return self.with_algebra(LaplacianAlgebra(metric))
+
+    def compose(self, slopes: Slopes, x: JetArray) -> JetArray:
+        """The jet of g(x) for an elementwise g, from the derivatives of g."""
+        return self.algebra.compose(slopes, x, self.kernels)
 
 
 class Scope(dict[Value, Operand]):

@@ -205,7 +205,9 @@ class LinearMap:
             return Declined("the Jacobian is sparse or shared between rows, which costs less")
         if residual and not support.same(residual.index, index):
             return Declined("the skip connection depends on other inputs than the branch")
-        activation = {} if slopes.first is None else slopes.operands(self.context.metric, index, shape)
+        activation = (
+            {} if slopes.first is None else slopes.operands(self.context.algebra.metric, index, shape)
+        )
         if activation is None:
             return Declined("the weights are sparse or of low rank")
 

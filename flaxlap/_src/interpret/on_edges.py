@@ -22,6 +22,7 @@ from flaxlap._src.algebra.metric import Diagonal, look_up
 from flaxlap._src.algebra.packing import Packing
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.algebra.term import Term
+from flaxlap._src.interpret.algebras.laplacian import LaplacianAlgebra
 from flaxlap._src.interpret.context import Call, Runner
 from flaxlap._src.ir.graph import Value
 from flaxlap._src.passes.rows import row_axes
@@ -81,7 +82,7 @@ def _on_links(
         own = Diagonal(
             index.size, None if diagonal is None else look_up(diagonal, jnp.maximum(inputs, 0)).ravel()
         )
-        context = dataclasses.replace(call.context, metric=own, aliases=None, journal=None)
+        context = dataclasses.replace(call.context, algebra=LaplacianAlgebra(own), aliases=None, journal=None)
         results = runner(Call(node, [args[name] for name in node.operands], call.wanted, context))
         return [
             (y.jacobian.onto(along(index, axes[name], y.ndim), y.dtype), y.laplacian)

@@ -17,7 +17,6 @@ from flaxlap._src import tuning
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet
 from flaxlap._src.algebra.metric import HIGHEST, Dense, Diagonal, Metric
-from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.algebra.term import Term, masked
 from flaxlap._src.kernels import factors
@@ -29,7 +28,9 @@ _ROUNDING = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Basis:
+class Restarted:
+    """The metric after a restart, and the way back from it."""
+
     metric: Metric
     before: Term | None = None  # Q, of shape [K, entries]; None if there was no restart after all
 
@@ -44,9 +45,9 @@ class Basis:
         return JetArray.of(x.value, Jacobian.of(x.shape, [term]), x.laplacian)
 
 
-def limit(metric: Metric) -> float:
+def limit(metric: Metric | None) -> float:
     """The most entries of a vector at which a restart may pay."""
-    return 0 if isinstance(metric, Span) else metric.size / _narrowing(metric)
+    return 0 if metric is None else metric.size / _narrowing(metric)
 
 
 def _narrowing(metric: Metric) -> float:
@@ -104,14 +105,14 @@ def _without_rounding(gram: jax.Array) -> jax.Array:
     return gram - masked(couplings, small.all())
 
 
-def begin(x: Operand, metric: Metric, kernels: str) -> tuple[Operand, Basis]:
-    """The seed and the basis of a restart at `x`; `x` itself if its Jacobian is narrow already."""
+def begin(x: Operand, metric: Metric, kernels: str) -> tuple[Operand, Restarted]:
+    """Restarts at `x`, and returns its new jet. A Jacobian that is narrow already stays as it is."""
     if (
         not is_jet(x)
         or not x.jacobian.terms
         or len(x.jacobian.cover(range(x.ndim))) < x.size * _narrowing(metric)
     ):
-        return x, Basis(metric)
+        return x, Restarted(metric)
     term = x.jacobian.reshape((x.size,)).single([0])
     # An entry that has no finite derivative takes its NaN along in the seed, where it can still be dropped.
     data = term.expanded((x.size,))
@@ -128,6 +129,6 @@ def begin(x: Operand, metric: Metric, kernels: str) -> tuple[Operand, Basis]:
     gram = _without_rounding(_dot(inverse.T, _dot(gram, inverse)))
     rows = (_dot(upper, rotation.T) * units * slopes).reshape(x.size, *x.shape)
     seed = Jacobian.of(x.shape, [Term(rows, np.arange(x.size).reshape(-1, *[1] * x.ndim))])
-    return JetArray.of(x.value, seed, x.laplacian), Basis(
+    return JetArray.of(x.value, seed, x.laplacian), Restarted(
         Dense(x.size, gram), term.with_data(_dot(rotated, inverse))
     )

@@ -4,6 +4,7 @@ Nested `jvp` would grow exponentially with the order. Here a product and a quoti
 derivative k of any other step is derivative k - 1 of its jvp, in which equal steps are shared.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -11,42 +12,59 @@ from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import Literal
 
-from flaxlap._src import versions
-from flaxlap._src.algebra.jet import MaybeArray, add, filled, linear
+from flaxlap._src import keys, versions
+from flaxlap._src.algebra.jet import MaybeArray, add, filled, linear, times
 from flaxlap._src.algebra.taylor import Orders, lowered_once
-from flaxlap._src.ir import calls, families
-from flaxlap._src.ir.graph import is_differentiable
+from flaxlap._src.ir import build, families
+from flaxlap._src.ir.graph import Graph, Node, is_differentiable
+from flaxlap._src.passes import staging
 
 # A recipe for one derivative yields each derivative that it needs, and is sent that in return. Plain calls
 # would overflow Python's stack on a long function.
 _Recipe = Generator[tuple["_Curve", Orders], MaybeArray, MaybeArray]
 
+# These are linear in their operands, apart from the first operand of a select.
+_LINEAR = families.CASTS | {"broadcast_in_dim", "complex", "neg", "select_n"}
 
+
+@dataclasses.dataclass(eq=False)
 class _Curve:
-    """An array as a function of the arguments. Its derivatives are computed when they are first needed."""
+    """An array as the inputs move. Its derivatives are computed when they are first needed."""
 
-    def __init__(
-        self,
-        value: jax.Array,
-        arguments: frozenset[int] = frozenset(),
-        recipe: Callable[[Orders], _Recipe] | None = None,
-    ) -> None:
-        self.value = value
-        self.arguments = arguments  # The positions of those that it depends on.
-        self.recipe = recipe
-        self.known: dict[Orders, MaybeArray] = {}
-        self.velocities: dict[int, _Curve] = {}
+    value: jax.Array
+    directions: frozenset[int] = frozenset()  # The directions along which it changes.
+    recipe: Callable[[Orders], _Recipe] | None = None
+    known: dict[Orders, MaybeArray] = dataclasses.field(default_factory=dict)
+    velocities: dict[int, "_Curve"] = dataclasses.field(default_factory=dict)  # By direction.
 
     def lacks(self, orders: Orders) -> bool:
         """Whether this derivative has yet to be computed."""
-        is_zero = any(order and i not in self.arguments for i, order in enumerate(orders))
-        return self.recipe is not None and any(orders) and not is_zero and orders not in self.known
+        is_zero = any(order and direction not in self.directions for direction, order in enumerate(orders))
+        return any(orders) and not is_zero and orders not in self.known
 
     def __getitem__(self, orders: Orders) -> MaybeArray:
         return self.known.get(orders) if any(orders) else self.value
+
+
+@dataclasses.dataclass(eq=False)
+class _Step:
+    """A node on curves, with what has been traced of its jvp."""
+
+    node: Node
+    operands: list[_Curve]
+    jvps: dict[tuple[int, ...], Graph] = dataclasses.field(default_factory=dict)  # By the operands that move.
+    velocities: dict[int, list[_Curve]] = dataclasses.field(default_factory=dict)  # By direction.
+
+    def tangents(
+        self, moving: Sequence[int], values: list[jax.Array], along: list[jax.Array]
+    ) -> list[jax.Array]:
+        """The jvp at `values`, as the operands at the positions `moving` move along their tangents."""
+
+        def of_moving(*moved: jax.Array) -> list[jax.Array]:
+            return list(self.node.apply(*versions.replaced(values, moving, moved)))
+
+        return jax.jvp(of_moving, [values[position] for position in moving], along)[1]
 
 
 def _computed(curve: _Curve, orders: Orders) -> MaybeArray:
@@ -74,12 +92,12 @@ def _splits(orders: Orders) -> Iterator[tuple[Orders, Orders, int]]:
         yield left, right, math.prod(map(math.comb, orders, left))
 
 
-def _raised(orders: Orders, argument: int) -> Orders:
-    return tuple(order + (i == argument) for i, order in enumerate(orders))
+def _raised(orders: Orders, direction: int) -> Orders:
+    return tuple(order + (i == direction) for i, order in enumerate(orders))
 
 
-def _shifted(curve: _Curve, argument: int, orders: Orders) -> _Recipe:
-    return (yield curve, _raised(orders, argument))
+def _shifted(curve: _Curve, direction: int, orders: Orders) -> _Recipe:
+    return (yield curve, _raised(orders, direction))
 
 
 def _sum(a: _Curve, b: _Curve, subtracts: bool, orders: Orders) -> _Recipe:
@@ -88,67 +106,141 @@ def _sum(a: _Curve, b: _Curve, subtracts: bool, orders: Orders) -> _Recipe:
     return add(left, linear(jnp.negative, right) if subtracts else right)
 
 
-class Tower:
-    """The derivatives of `fn` at `args`, each argument moving along its entry of `tangents`.
+def _piecewise_linear(step: _Step, orders: Orders) -> _Recipe:
+    """Treats a derivative of any order as the step treats the first. So a select drops the others' NaNs."""
+    values = [x.value for x in step.operands]
+    derivatives = []
+    for x in step.operands:
+        derivatives.append((yield x, orders))
+    moving = [position for position, derivative in enumerate(derivatives) if derivative is not None]
+    if not moving:
+        return None
+    if step.node.name not in _LINEAR:
+        return step.tangents(moving, values, [filled(derivatives[i], values[i]) for i in moving])[0]
+    operands = [filled(d, x) if is_differentiable(x) else x for d, x in zip(derivatives, values)]
+    return step.node.apply(*operands)[0]
 
-    A tangent of None stands for ones.
+
+def _given(x: _Curve, first: jax.Array, second: jax.Array, orders: Orders) -> _Recipe:
+    """The chain rule for a function whose two derivatives a user's rule has given."""
+    assert sum(orders) <= 2, "a user's rule gives way to its function at higher orders"
+    total = times(first, (yield x, orders))
+    if sum(orders) == 2:
+        direction = next(i for i, order in enumerate(orders) if order)
+        inner = lowered_once(orders, direction)
+        outer = _raised((0,) * len(orders), direction)
+        total = add(total, times(second, (yield x, inner), (yield x, outer)))
+    return total
+
+
+class Tower:
+    """Differentiates an elementwise graph with one output, at `args`.
+
+    Derivatives are taken along directions, in each of which one input moves along a tangent. `movers` has the
+    position of that input for each direction. `move` gives the tangent, which may depend on derivatives along
+    other directions.
     """
 
-    def __init__(
-        self, fn: Callable[..., jax.Array], args: Sequence[jax.Array], tangents: Sequence[MaybeArray]
-    ) -> None:
-        self._no_orders = (0,) * len(args)
-        self._ones: list[jax.Array] = []
+    def __init__(self, graph: Graph, args: Sequence[jax.Array], movers: Sequence[int]) -> None:
+        self._no_orders = (0,) * len(movers)
+        self._ones: list[jax.Array] = []  # These arrays hold only ones, so products with them are skipped.
         self._seen: dict[Hashable, list[_Curve]] = {}
-        curves = []
-        for position, (x, tangent) in enumerate(zip(args, tangents)):
-            if tangent is None:
-                tangent = jnp.ones_like(x)
-                self._ones.append(tangent)
-            else:
-                tangent = filled(tangent, x)
-            curve = _Curve(x, frozenset([position]))
-            curve.known[_raised(self._no_orders, position)] = tangent
-            curves.append(curve)
-        (self._result,) = self._run(jax.make_jaxpr(fn)(*args), curves)
+        inputs = []
+        for position, x in enumerate(args):
+            directions = frozenset(direction for direction, mover in enumerate(movers) if mover == position)
+            inputs.append(_Curve(jnp.asarray(x) if directions else x, directions))
+        self._movers = [inputs[position] for position in movers]
+        (self._result,) = self._run(graph, inputs)
+
+    @property
+    def value(self) -> jax.Array:
+        return jnp.asarray(self._result.value)
+
+    def move(self, direction: int, tangent: MaybeArray) -> None:
+        """Sets the tangent of a direction, for which None stands for ones."""
+        mover = self._movers[direction]
+        if tangent is None:
+            tangent = jnp.ones((), mover.value.dtype)
+            self._ones.append(tangent)
+        mover.known[_raised(self._no_orders, direction)] = tangent
 
     def derivative(self, orders: Orders) -> MaybeArray:
-        """An array that broadcasts to the function's value, or None if it is known to be zero."""
-        return _computed(self._result, orders)
+        """An array that broadcasts to the value, or None if it is known to be zero."""
+        found = _computed(self._result, orders)
+        return found if found is None or self.is_one(found) else jnp.asarray(found, self.value.dtype)
 
-    def _run(self, jaxpr: versions.Jaxpr, args: Sequence[_Curve]) -> list[_Curve]:
-        closed = versions.closed(jaxpr)
-        env = dict(zip(closed.jaxpr.constvars, map(_Curve, closed.consts)))
-        env.update(zip(closed.jaxpr.invars, args))
+    def along(self, direction: int, order: int = 1) -> MaybeArray:
+        """The derivative of that order along one direction."""
+        return self.derivative(tuple(order * (i == direction) for i in range(len(self._no_orders))))
 
-        def read(atom: versions.Atom) -> _Curve:
-            if not isinstance(atom, Literal):
-                return env[atom]
-            key = atom.aval, np.asarray(atom.val).tobytes()
-            return self._seen.setdefault(key, [_Curve(versions.literal_array(atom))])[0]
+    def is_one(self, x: MaybeArray) -> bool:
+        return any(x is ones for ones in self._ones)
 
-        for eqn in closed.jaxpr.eqns:
-            operands = [read(atom) for atom in eqn.invars]
-            name = eqn.primitive.name
-            if calls.kind_of(eqn) is calls.Kind.PLAIN:
-                env.update(zip(eqn.outvars, self._run(versions.sub_jaxprs(eqn)[0], operands)))
-                continue
-            key = (eqn.primitive, *operands, *eqn.params.items()) if name in families.CHEAP else object()
+    def _run(self, graph: Graph, args: Sequence[_Curve]) -> list[_Curve]:
+        def of_constant(array: jax.Array) -> _Curve:
+            return self._seen.setdefault(keys.key_of(array), [_Curve(array)])[0]
+
+        def apply(node: Node, operands: list[_Curve]) -> list[_Curve]:
+            if node.name not in families.CHEAP:
+                return self._curves(_Step(node, operands))
+            key = build.key_of(node, operands)
             if key not in self._seen:
-                self._seen[key] = self._step(eqn, operands)
-            env.update(zip(eqn.outvars, self._seen[key]))
-        return [read(atom) for atom in closed.jaxpr.outvars]
+                self._seen[key] = self._curves(_Step(node, operands))
+            return self._seen[key]
+
+        return graph.evaluate(args, apply, of_constant)
+
+    def _curves(self, step: _Step) -> list[_Curve]:
+        """The results of a step, each with the recipe for its derivatives."""
+        node, operands = step.node, step.operands
+        carriers = [curve for x, curve in zip(node.operands, operands) if x in node.inputs]
+        directions = frozenset().union(*(curve.directions for curve in carriers))
+        values = self._values(step)
+        is_real = not any(jnp.iscomplexobj(curve.value) for curve in carriers)
+        if (
+            not directions
+            or not any(y.varies for y in node.results)
+            or (is_real and node.name in families.FLAT)
+        ):
+            return [_Curve(value) for value in values]
+
+        results = [_Curve(value, directions) for value in values]
+        a, b = operands[0], operands[-1]
+        is_square = node.name == "square" or (node.name == "integer_pow" and node.params["y"] == 2)
+        if (node.name == "mul" or is_square) and a.value.dtype == b.value.dtype == values[0].dtype:
+            results[0].recipe = functools.partial(self._product, a, b)
+        elif node.name in ("add", "add_any", "sub"):
+            results[0].recipe = functools.partial(_sum, a, b, node.name == "sub")
+        elif node.name == "div":
+            results[0].recipe = functools.partial(self._quotient, results[0], a, b)
+        elif node.name in _LINEAR or (node.name in families.KINKED and is_real):
+            results[0].recipe = functools.partial(_piecewise_linear, step)
+        elif node.op is staging.elementwise_p:
+            results[0].recipe = functools.partial(_given, a, operands[2].value, operands[3].value)
+        else:
+            for place, result in enumerate(results):
+                result.recipe = functools.partial(self._by_jvp, step, place)
+        return results
+
+    def _values(self, step: _Step) -> Sequence[jax.Array]:
+        values = [x.value for x in step.operands]
+        if step.node.name == "mul":
+            like = step.node.results[0]
+            for factor, other in (values, values[::-1]):
+                if self.is_one(factor) and (other.shape, other.dtype) == (like.shape, like.dtype):
+                    return [other]
+        return step.node.apply(*values)
 
     def _times(self, a: MaybeArray, b: MaybeArray, count: int = 1) -> MaybeArray:
         if a is None or b is None:
             return None
-        if any(a is ones for ones in self._ones):
+        if self.is_one(a):
             product = b
-        elif any(b is ones for ones in self._ones):
+        elif self.is_one(b):
             product = a
         else:
-            product = a * b
-        return product if count == 1 else count * product
+            product = jnp.multiply(a, b)
+        return product if count == 1 else jnp.multiply(count, product)
 
     def _product(self, a: _Curve, b: _Curve, orders: Orders) -> _Recipe:
         total = None
@@ -170,70 +262,32 @@ class Tower:
             if any(of_b) and right is not None:
                 left = yield quotient, of_quotient
                 rest = add(rest, self._times(left, right, -count))
-        return None if rest is None else rest / b.value
+        return None if rest is None else jnp.divide(rest, b.value)
 
-    def _step(self, eqn: versions.Equation, operands: list[_Curve]) -> list[_Curve]:
-        name = eqn.primitive.name
-        arguments = frozenset().union(*(x.arguments for x in operands))
-        values = [x.value for x in operands]
-        has_derivative = name != "stop_gradient" and any(is_differentiable(y.aval) for y in eqn.outvars)
-        if not arguments or not has_derivative:
-            return [_Curve(y) for y in versions.bind_all(eqn, *values)]
+    def _by_jvp(self, step: _Step, place: int, orders: Orders) -> _Recipe:
+        """A derivative of result `place`, as a lower one of its first derivative along one direction."""
+        direction = next(i for i, order in enumerate(orders) if order)
+        if direction not in step.velocities:
+            velocities = {}
+            for position, x in enumerate(step.operands):
+                if direction in x.directions:
+                    first = yield x, _raised(self._no_orders, direction)
+                    velocities[position] = self._velocity(x, direction, first)
+            moving = tuple(velocities)
+            if moving not in step.jvps:
+                values = [x.value for x in step.operands]
+                tangents = [x.value for x in velocities.values()]
+                jaxpr = jax.make_jaxpr(functools.partial(step.tangents, moving))(values, tangents)
+                step.jvps[moving] = build.from_jaxpr(jaxpr)
+            step.velocities[direction] = self._run(step.jvps[moving], [*step.operands, *velocities.values()])
+        return (yield step.velocities[direction][place], lowered_once(orders, direction))
 
-        a, b, like = operands[0], operands[-1], eqn.outvars[0].aval
-        is_square = name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
-        if (name == "mul" or is_square) and a.value.dtype == b.value.dtype == like.dtype:
-            value = self._times(a.value, b.value)
-            if value is None or value.shape != like.shape:
-                value = a.value * b.value
-            return [_Curve(value, arguments, functools.partial(self._product, a, b))]
-
-        results = [_Curve(y, arguments) for y in versions.bind_all(eqn, *values)]
-        if name in ("add", "add_any", "sub"):
-            results[0].recipe = functools.partial(_sum, a, b, name == "sub")
-        elif name == "div":
-            results[0].recipe = functools.partial(self._quotient, results[0], a, b)
-        else:
-            velocities: dict[int, list[_Curve]] = {}
-            for place, result in enumerate(results):
-                result.recipe = functools.partial(self._by_jvp, eqn, operands, velocities, place)
-        return results
-
-    def _by_jvp(
-        self,
-        eqn: versions.Equation,
-        operands: list[_Curve],
-        velocities: dict[int, list[_Curve]],
-        place: int,
-        orders: Orders,
-    ) -> _Recipe:
-        """A derivative of result `place`, as a lower one of its first derivative by one argument."""
-        argument = next(i for i, order in enumerate(orders) if order)
-        if argument not in velocities:
-            moving = {}
-            for position, x in enumerate(operands):
-                if argument in x.arguments:
-                    first = yield x, _raised(self._no_orders, argument)
-                    moving[position] = _velocity(x, argument, first)
-            velocities[argument] = self._jvp(eqn, operands, moving)
-        return (yield velocities[argument][place], lowered_once(orders, argument))
-
-    def _jvp(self, eqn: versions.Equation, operands: list[_Curve], moving: dict[int, _Curve]) -> list[_Curve]:
-        def tangents(values: list[jax.Array], directions: list[jax.Array]) -> list[jax.Array]:
-            def of_moving(*xs: jax.Array) -> list[jax.Array]:
-                return versions.bind_all(eqn, *versions.replaced(values, moving, xs))
-
-            return jax.jvp(of_moving, [values[position] for position in moving], directions)[1]
-
-        jaxpr = jax.make_jaxpr(tangents)([x.value for x in operands], [x.value for x in moving.values()])
-        return self._run(jaxpr, [*operands, *moving.values()])
-
-
-def _velocity(curve: _Curve, argument: int, first: MaybeArray) -> _Curve:
-    """The curve of the derivative by one argument, whose value is `first`."""
-    if argument not in curve.velocities:
-        if first is None or first.shape != curve.value.shape:
-            first = filled(first, curve.value)
-        recipe = functools.partial(_shifted, curve, argument)
-        curve.velocities[argument] = _Curve(first, curve.arguments, recipe)
-    return curve.velocities[argument]
+    def _velocity(self, curve: _Curve, direction: int, first: MaybeArray) -> _Curve:
+        """The curve of the derivative along one direction, whose value is `first`."""
+        if direction not in curve.velocities:
+            value = filled(first, curve.value)
+            if self.is_one(first):
+                self._ones.append(value)
+            recipe = functools.partial(_shifted, curve, direction)
+            curve.velocities[direction] = _Curve(value, curve.directions, recipe)
+        return curve.velocities[direction]

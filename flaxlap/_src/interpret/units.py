@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from flaxlap._src.algebra.jet import JetArray, MaybeArray, times
 from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.term import Term
 
@@ -71,3 +72,11 @@ def from_rows(rows: Term, span: Span) -> jax.Array | None:
         return jnp.minimum(small, 1)
     large = jnp.where(jnp.isfinite(smallest), jnp.maximum(smallest, 1), 1)
     return jnp.where(small < 1, small, large)
+
+
+def measured_in(unit: MaybeArray, x: JetArray) -> JetArray:
+    """The jet `x` with its derivatives divided by `unit`, for which None stands for 1."""
+    if unit is None:
+        return x
+    factor = jnp.reciprocal(unit)
+    return JetArray(x.value, x.jacobian.scale(factor), times(factor, x.laplacian))

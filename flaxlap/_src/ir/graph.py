@@ -133,6 +133,7 @@ class Node:
     params: Params = dataclasses.field(default_factory=dict)
     body: "Graph | None" = None  # The nodes that a group stands for.
     restart: Value | None = None  # The innermost restart that the node comes after.
+    plan_of_body: "Callable[[], Graph] | None" = None  # For a body that has no plan yet.
     note: str = ""  # Why a pass left the node out of a group.
 
     @functools.cached_property
@@ -151,6 +152,12 @@ class Node:
         if isinstance(self.op, Form):
             return f"<{self.op.name}>"
         return self.plain_name if versions.is_jax_primitive(self.op) else f"`{self.op.name}`"
+
+    @property
+    def fallback(self) -> "Graph":
+        """The plan that runs in place of a group whose rule declines."""
+        assert self.body
+        return self.plan_of_body() if self.plan_of_body else self.body
 
     @property
     def varying(self) -> list[Value]:

@@ -10,10 +10,11 @@ from jax.sharding import PartitionSpec
 
 from flaxlap._src import tuning, versions
 from flaxlap._src.algebra.jet import JetArray, Operand, arrays_of, is_jet, linear, with_arrays
-from flaxlap._src.algebra.metric import Diagonal, Metric
+from flaxlap._src.algebra.metric import Diagonal
 from flaxlap._src.algebra.packing import Packed, Packing, pack, unpack
 from flaxlap._src.algebra.relabelling import Relabelling
-from flaxlap._src.interpret import interpreter
+from flaxlap._src.interpret import pipeline
+from flaxlap._src.interpret.algebras.interface import JetAlgebra
 from flaxlap._src.interpret.context import Call, Context, Result, rule_for
 from flaxlap._src.ir.graph import is_differentiable
 
@@ -65,7 +66,9 @@ def _stable(
         attempts += 1
         packings = [old | new if grew else old for old, new, grew in zip(packings, after, grows)]
         if attempts >= tuning.MAX_GROWTH_STEPS:
-            packings = [old.dense(context.metric.size) if grew else old for old, grew in zip(packings, grows)]
+            packings = [
+                old.dense(context.algebra.size) if grew else old for old, grew in zip(packings, grows)
+            ]
 
 
 def _needed_carries(body: versions.Jaxpr, first: int, wanted: list[bool], count: int) -> list[bool]:
@@ -90,7 +93,7 @@ def _swap_leading(packed: Packed) -> Packed:
 
 def _map(call: Call, consts: Sequence[Operand], xs: Sequence[Operand]) -> list[Operand] | None:
     """A scan with no carry, if each step depends on inputs of its own."""
-    p, metric, stacked = call.params, call.context.metric, [*map(Packing.of, xs)]
+    p, metric, stacked = call.params, call.context.algebra.metric, [*map(Packing.of, xs)]
     if not isinstance(metric, Diagonal) or any(map(is_jet, consts)):
         return None
     if not (names := Relabelling.of([x.index for x in stacked if x.index is not None], p["length"])):
@@ -99,7 +102,7 @@ def _map(call: Call, consts: Sequence[Operand], xs: Sequence[Operand]) -> list[O
 
     def step(_: None, row: tuple[list[Packed], jax.Array | None]) -> tuple[None, list[Packed]]:
         context = call.context.with_metric(names.metric(metric, row[1]))
-        results = interpreter.run(p["jaxpr"], [*consts, *unpack(of_row, row[0])], context, call.wanted)
+        results = pipeline.run(p["jaxpr"], [*consts, *unpack(of_row, row[0])], context, call.wanted)
         outputs[:] = map(Packing.of, results)
         return None, pack(outputs, results)
 
@@ -113,7 +116,7 @@ def scan(call: Call) -> Result:
     p, (first, count) = call.params, versions.scan_counts(call.params, len(call.args))
     wanted = _needed_carries(p["jaxpr"], first, call.wanted, count)
     consts, xs = _arguments(call)[:first], call.args[first + count :]
-    init = interpreter.only_wanted(wanted, call.args[first : first + count])
+    init = pipeline.only_wanted(wanted, call.args[first : first + count])
     if not p["length"]:
         return [*init, *call.primals()[count:]]
     if not count and (results := _map(call, consts, xs)):
@@ -123,7 +126,7 @@ def scan(call: Call) -> Result:
     of_row = [packing.with_index(lambda index: index[:, 0]) for packing in stacked]
 
     def step(carry: list[Operand], row: Sequence[Packed]) -> list[Operand]:
-        return interpreter.run(p["jaxpr"], [*consts, *carry, *unpack(of_row, row)], call.context, wanted)
+        return pipeline.run(p["jaxpr"], [*consts, *carry, *unpack(of_row, row)], call.context, wanted)
 
     one_row = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, 0, keepdims=False), rows)
     replay, packings, outputs = _stable(step, init, call.context, one_row)
@@ -142,7 +145,7 @@ def while_loop(call: Call) -> Result:
     p, context = call.params, call.context
     first, second = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
     wanted = _needed_carries(p["body_jaxpr"], p["body_nconsts"], call.wanted, len(call.wanted))
-    consts, init = _arguments(call)[first:second], interpreter.only_wanted(wanted, call.args[second:])
+    consts, init = _arguments(call)[first:second], pipeline.only_wanted(wanted, call.args[second:])
 
     def goes_on(values: Sequence[jax.Array]) -> jax.Array:
         return versions.as_function(p["cond_jaxpr"])(*call.values[:first], *values)[0]
@@ -154,12 +157,10 @@ def while_loop(call: Call) -> Result:
         ]
 
     def step(carry: list[Operand]) -> list[Operand]:
-        new = interpreter.run(p["body_jaxpr"], [*consts, *carry], context, wanted)
+        new = pipeline.run(p["body_jaxpr"], [*consts, *carry], context, wanted)
         # Under vmap there is a condition for each sample.
         return (
-            interpreter.apply(freeze_finished, context, carry, new)
-            if p["cond_jaxpr"].out_avals[0].ndim
-            else new
+            pipeline.apply(freeze_finished, context, carry, new) if p["cond_jaxpr"].out_avals[0].ndim else new
         )
 
     replay, packings, _ = _stable(step, init, context)
@@ -180,8 +181,8 @@ def cond(call: Call) -> Result:
         JetArray.of(x.value, x.jacobian.map_data(vary), linear(vary, x.laplacian)) if is_jet(x) else x
         for x in _arguments(call)[1:]
     ]
-    run = functools.partial(interpreter.run, args=args, wanted=call.wanted)
-    context = call.context.with_metric(jax.tree.map(vary, call.context.metric))
+    run = functools.partial(pipeline.run, args=args, wanted=call.wanted)
+    context = call.context.with_algebra(jax.tree.map(vary, call.context.algebra))
     replays, found = zip(
         *(_traced(functools.partial(run, jaxpr, context=context)) for jaxpr in call.params["branches"])
     )
@@ -205,7 +206,7 @@ def checkpoint(call: Call) -> Result:
 
     def body() -> tuple[list[jax.Array], list[jax.Array | None]]:
         results.extend(
-            interpreter.run_within(params["jaxpr"], args, call.context, call.wanted, call.node.operands)
+            pipeline.run_within(params["jaxpr"], args, call.context, call.wanted, call.node.operands)
         )
         return arrays_of(results), [] if aliases is None else aliases.traced_arrays()
 
@@ -232,9 +233,9 @@ def shard_map(call: Call) -> Result:
     inputs = [Packing.of(x, _split_axes(spec)) for x, spec in zip(call.args, p["in_specs"])]
     outputs: list[Packing] = []
 
-    def body(packed: list[Packed], metric: Metric) -> list[Packed]:
-        results = interpreter.run(
-            p["jaxpr"], unpack(inputs, packed), call.context.with_metric(metric), call.wanted
+    def body(packed: list[Packed], algebra: JetAlgebra) -> list[Packed]:
+        results = pipeline.run(
+            p["jaxpr"], unpack(inputs, packed), call.context.with_algebra(algebra), call.wanted
         )
         outputs[:] = [Packing.of(y, _split_axes(spec)) for y, spec in zip(results, p["out_specs"])]
         return pack(outputs, results)
@@ -246,5 +247,5 @@ def shard_map(call: Call) -> Result:
         out_specs=[*map(_specs_of_parts, p["out_specs"])],
         axis_names=versions.manual_axes(p),
         check_vma=p["check_vma"],
-    )(pack(inputs, call.args), call.context.metric)
+    )(pack(inputs, call.args), call.context.algebra)
     return unpack(outputs, packed)

@@ -8,12 +8,15 @@ import jax.numpy as jnp
 
 from flaxlap._src import errors, versions
 from flaxlap._src.algebra.jet import is_jet
+from flaxlap._src.interpret import elementwise
 from flaxlap._src.interpret.context import Call, Result, rule_for
-from flaxlap._src.interpret.push_forward import Arrays, Derivative, TangentMap, by_forward_mode, tangent_map
+from flaxlap._src.interpret.failures import explaining_failures
+from flaxlap._src.interpret.push_forward import Arrays, Mode, TangentMap, by_forward_mode, tangent_map
 from flaxlap._src.ir import calls, families
 from flaxlap._src.passes import axes
 from flaxlap._src.passes.axes import Tie
-from flaxlap._src.rules.generic import Differentiable, explaining_failures
+from flaxlap._src.passes.plan.chains import second_derivative
+from flaxlap._src.rules.generic import Differentiable
 
 _NOT_LINEAR = (families.CURVED - {"div"}) | families.KINKED | families.FLAT | {"ge", "gt", "le", "lt"}
 
@@ -63,11 +66,11 @@ def _by_every_cotangent(fn: Callable[[Arrays], Arrays], values: Arrays, tangents
     return [tangent(i, y) for i, y in enumerate(results)]
 
 
-def _both_derivatives(tangents_of: TangentMap, second: Derivative, x: Arrays, u: Arrays, v: Arrays) -> Arrays:
+def _both_derivatives(tangents_of: TangentMap, second: Mode, x: Arrays, u: Arrays, v: Arrays) -> Arrays:
     return tangents_of(x, v) + second(lambda y: tangents_of(y, v), x, u)
 
 
-def _second_order(fn: Differentiable, values: Arrays) -> tuple[Derivative, Derivative, versions.Jaxpr]:
+def _second_order(fn: Differentiable, values: Arrays) -> tuple[Mode, Mode, versions.Jaxpr]:
     """How to take the first and the second derivative, and both as a jaxpr of values and two tangents.
 
     Forward mode comes first, since only it passes a while loop. It fails where a custom_vjp is called.
@@ -111,6 +114,14 @@ def check_closure(call: Call) -> None:
 @rule_for("custom_jvp_call", "custom_vjp_call")
 def custom_derivative(call: Call) -> Result:
     check_closure(call)
+    # Nested `jvp` is as cheap up to second order, and beyond that it grows exponentially.
+    if (
+        call.context.algebra.order > 2
+        and call.node.name == "custom_jvp_call"
+        and second_derivative(call.node)
+    ):
+        with explaining_failures(call):
+            return elementwise.jet_of(call, is_curved=True, may_drop=True)
     fn = Differentiable(call)
     with explaining_failures(call):
         first, second, program = _second_order(fn, [jet.value for jet in call.jets])

@@ -1,23 +1,21 @@
 """The rules for all that JAX can differentiate and that has no closed form here."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import errors, versions
+from flaxlap._src import versions
 from flaxlap._src.algebra.jet import JetArray, derivatives_of, is_jet
-from flaxlap._src.algebra.span import Span
 from flaxlap._src.interpret.context import Call, Result, Rules, rule_for
+from flaxlap._src.interpret.failures import explaining_failures
 from flaxlap._src.interpret.push_forward import (
-    MAX_NESTED_OPERATIONS,
     Arrays,
-    Derivative,
+    Linearised,
+    Mode,
     TangentMap,
-    TooManyOperations,
     by_forward_mode,
-    push_forward,
     tangent_map,
 )
 from flaxlap._src.ir import families
@@ -25,19 +23,25 @@ from flaxlap._src.ir.graph import is_differentiable
 from flaxlap._src.passes import axes
 from flaxlap._src.passes.axes import Tie
 
-# Smaller losses of sparsity cost too little to mention.
-_WARN_WIDTH, _WARN_GROWTH = 24, 4
+# A Jacobian that stays narrower than this, or grows by a smaller factor, costs too little to warn of.
+_WARN_WIDTH = 24
+_WARN_GROWTH = 4
+
+
+def _widest(jets: Sequence[JetArray]) -> int:
+    return max((x.jacobian.width for x in jets), default=0)
 
 
 def _warn_if_widened(call: Call, results: Sequence[JetArray]) -> None:
-    """For the losses of sparsity that the user can avoid."""
-    before, after = (max((x.jacobian.width for x in side), default=0) for side in (call.jets, results))
-    name = call.node.plain_name
+    """Warns of a loss of sparsity, if the user can avoid it."""
+    before, after = _widest(call.jets), _widest(results)
     if after < max(_WARN_WIDTH, _WARN_GROWTH * before):
         return
+    name = call.node.plain_name
+    is_users_primitive = name != call.node.name
     if name in ("gather", *families.SCATTERS):
         remedy = "Its positions are traced. If they are fixed, close over them as a NumPy array."
-    elif name in ("custom_vjp_call", "pallas_call") or name != call.node.name:
+    elif name in ("custom_vjp_call", "pallas_call") or is_users_primitive:
         remedy = "If it treats rows separately, a `flaxlap.custom_laplacian` rule keeps the sparsity."
     else:
         return
@@ -58,66 +62,34 @@ class Differentiable:
         return [results[i] for i in self.varying]
 
     def ties(self) -> list[Tie]:
+        """The ties of the node, with the axes of only the jets and the wanted results."""
         args = self.call.args
-        places = [i for i, arg in enumerate(args) if is_jet(arg)] + [len(args) + i for i in self.varying]
+        places = [i for i, arg in enumerate(args) if is_jet(arg)]
+        places += [len(args) + i for i in self.varying]
         return [tuple(tie[i] for i in places) for tie in axes.ties_of(self.call.node.source.equation)]
 
-    def push_forward(
-        self, tangents_of: TangentMap, ties: Sequence[Tie], curvature: Derivative | None
-    ) -> Result:
+    def _with_narrowest_jets(self, function: Linearised) -> Linearised:
+        """Resolves the aliases of a jet if the elements that the function mixes would have too many."""
+        aliases = self.call.context.aliases
+        if not aliases:
+            return function
+        jets = []
+        for position, x in enumerate(function.jets):
+            jacobian = aliases.narrowest(x.jacobian, function.mixed_axes(position))
+            jets.append(JetArray(x.value, jacobian, x.laplacian))
+        return dataclasses.replace(function, jets=jets)
+
+    def push_forward(self, tangents_of: TangentMap, ties: Sequence[Tie], further: Mode | None) -> Result:
+        """The results of the call. `further` differentiates the tangent map, or is None if that is zero."""
         varying = [jnp.asarray(self.results[i]) for i in self.varying]
-        jets = push_forward(tangents_of, self.call.jets, varying, ties, self.call.context.metric, curvature)
+        function = Linearised(self.call.jets, varying, tangents_of, ties, further or by_forward_mode)
+        function = self._with_narrowest_jets(function)
+        jets = self.call.context.algebra.push_forward(function) if further else function.push()
         _warn_if_widened(self.call, jets)
         return versions.replaced(self.results, self.varying, jets)
 
 
-def no_derivative(call: Call, cause: Exception) -> errors.UnsupportedError:
-    if any(eqn.primitive.name == "call_exported" for eqn, _ in call.node.equations()):
-        return errors.UnsupportedError(
-            f"A function from `jax.export` is called {call.node.source.where}. It is a finished program, "
-            "which JAX can neither batch nor differentiate in forward mode. Apply flaxlap to the Python "
-            "function that it was made from, and export the result."
-        )
-    reason, stack = str(cause).strip().partition("\n")[0] or type(cause).__name__, call.node.source.stack
-    remedy = (
-        "Give the function that holds it a rule, as in\n"
-        "    g = flaxlap.custom_laplacian(g)\n"
-        "    g.defrule(lambda x: flaxlap.jets.elementwise(x, g(x.value), dg(x.value), d2g(x.value)))\n"
-        "or use `jax.custom_jvp` or `flaxlap.register_primitive_rule`. "
-    )
-    times = "twice"
-    if isinstance(metric := call.context.metric, Span):
-        times = f"{metric.order} times"
-        remedy = "Give it a `jax.custom_jvp` rule: one in `flaxlap.jets` does not reach these derivatives. "
-    if stack and (package := errors.package_of(stack[0][0])):
-        remedy = (
-            f"The call comes from {package}. Choose an option of that library which allows forward mode or "
-            "second derivatives, or give your call a rule with `flaxlap.custom_laplacian`. "
-        )
-    return errors.UnsupportedError(
-        f"JAX cannot differentiate `{call.node.plain_name}` {times} {call.node.source.where} "
-        f"({reason}). {remedy}If its derivative should count as zero, wrap its input in "
-        "`jax.lax.stop_gradient`."
-    )
-
-
-@contextlib.contextmanager
-def explaining_failures(call: Call) -> Iterator[None]:
-    try:
-        yield
-    except errors.Error:
-        raise
-    except TooManyOperations as cause:
-        raise errors.UnsupportedError(
-            f"These derivatives of `{call.node.plain_name}` {call.node.source.where} need nested `jvp` with "
-            f"about {cause.args[0]:,} operations, and the limit is {MAX_NESTED_OPERATIONS:,}. Lower the "
-            "order, or write that step with products and elementwise functions, which have no such limit."
-        ) from None
-    except errors.DERIVATIVE_FAILURES as cause:
-        raise no_derivative(call, cause) from cause
-
-
-@rule_for(*families.GENERIC, *families.FLAT)
+@rule_for(*families.GENERIC, *(families.FLAT - {"sign"}))
 def nested_jvp(call: Call, curved: bool = True) -> Result:
     fn = Differentiable(call)
     with explaining_failures(call):
@@ -141,16 +113,14 @@ def linear_in_right_side(call: Call) -> Result:
 
 @rule_for(Rules.FALLBACK)
 def unknown(call: Call) -> Result:
-    """A tag of kfac-jax, whichever copy of it is in use, returns some of its operands."""
+    """Takes nested `jvp`. But a tag of kfac-jax, from whichever copy of it, returns some of its operands."""
     name = call.node.plain_name
     if name not in ("layer_tag", "loss_tag") or "kfac_jax" not in type(call.node.op).__module__:
         return nested_jvp(call)
     meta = call.params["meta"]
-    places = (
-        meta.outputs_index
-        if name == "layer_tag"
-        else map(meta.argument_names.index, meta.parameter_dependants)
-    )
-    return [
-        JetArray.of(y, *derivatives_of(call.args[i])) for y, i in zip(call.primals(), places, strict=True)
-    ]
+    if name == "layer_tag":
+        places = meta.outputs_index
+    else:
+        places = [meta.argument_names.index(dependant) for dependant in meta.parameter_dependants]
+    results = zip(call.primals(), places, strict=True)
+    return [JetArray.of(y, *derivatives_of(call.args[place])) for y, place in results]

@@ -1,102 +1,85 @@
 """Elementwise primitives with several jets as operands, and casts. The plan makes chains of the rest."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flaxlap._src import tuning, versions
-from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import (
+    Derivatives,
     JetArray,
-    MaybeArray,
     add,
     derivatives_of,
     full_laplacian,
     is_jet,
     linear,
     times,
+    total,
 )
-from flaxlap._src.interpret import operands
+from flaxlap._src.interpret import elementwise
 from flaxlap._src.interpret.context import Call, Context, Result, rule_for
+from flaxlap._src.interpret.failures import explaining_failures
+from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.ir import families
-from flaxlap._src.kernels.inner import inner as inner_op
 from flaxlap._src.rules.generic import nested_jvp
 
 
-def _inner(a: JetArray, b: JetArray, context: Context) -> MaybeArray:
-    """<Ja, W Jb>. It has a kernel for long rows, times equal rows or one number for each."""
-    a, b = (a, b) if a.size >= b.size else (b, a)
-    if (
-        a is b
-        or not a.ndim
-        or a.shape[-1] < tuning.MIN_FEATURES
-        or b.shape not in (a.shape, (*a.shape[:-1], 1))
-    ):
-        return a.inner(b, context.metric)
-    left, right = a.jacobian.full_term, b.jacobian.full_term
-    if not left or not right or not support.same(left.index, right.index):
-        return a.inner(b, context.metric)
-    lowered = context.metric.lower(right, left.index)
-    (total,) = inner_op(
-        context.kernels,
-        left=operands.slots_by_rows(left.data, a.shape),
-        right=operands.slots_by_rows(lowered, lowered.shape[1:]),
-    )
-    return total.reshape(a.shape)
+def _scaled(x: JetArray, factor: jax.Array) -> Derivatives:
+    return x.jacobian.scale(factor), times(factor, x.laplacian)
 
 
-def _combined(value: jax.Array, jets: Sequence[JetArray], slopes: Sequence[jax.Array]) -> JetArray:
-    """The jet whose derivatives are the sum of each jet's, times its slope."""
-    jacobian, laplacian = Jacobian(value.shape), None
-    for jet, slope in zip(jets, slopes):
-        jacobian += jet.jacobian.scale(slope)
-        laplacian = add(laplacian, times(slope, jet.laplacian))
-    return JetArray.of(value, jacobian, laplacian)
+def _product_rule(a: JetArray, b: JetArray, context: Context) -> Derivatives:
+    return total([_scaled(a, b.value), _scaled(b, a.value), context.algebra.crossed(a, b, context.kernels)])
 
 
 @rule_for("mul")
 def product(call: Call) -> Result:
     if any(x.dtype != call.node.results[0].dtype for x in call.node.operands):
         return nested_jvp(call)
-    if len(call.jets) == 1:
-        factor = call.values[1 if is_jet(call.args[0]) else 0]
-        return _combined(call.primal(), call.jets, [jnp.asarray(factor)])
-    a, b = call.jets
-    out = _combined(call.primal(), [a, b], [b.value, a.value])
-    crossed = linear(lambda inner: 2 * inner, _inner(a, b, call.context))
-    return JetArray.of(out.value, out.jacobian, add(out.laplacian, crossed))
+    a, b = call.args
+    if is_jet(a) and is_jet(b):
+        return JetArray.of(call.primal(), *_product_rule(a, b, call.context))
+    factor = call.values[1] if is_jet(a) else call.values[0]
+    return JetArray.of(call.primal(), *_scaled(call.jets[0], jnp.asarray(factor)))
 
 
 @rule_for("div")
 def quotient(call: Call) -> Result:
-    """Solves the product rule of a = q b for q. That forms no square of b, which might leave the range."""
-    if len(call.jets) != 2:
-        return nested_jvp(call, curved=is_jet(call.args[1]))
-    a, b = call.jets
-    value, inverse = call.primal(), 1 / b.value
-    relative = _combined(b.value, [b], [inverse])
-    out = _combined(value, [a, relative], [inverse, -value])
-    crossed = linear(lambda inner: -2 * inner, _inner(out, relative, call.context))
-    return JetArray.of(value, out.jacobian, add(out.laplacian, crossed))
+    """Divides both jets by the value of b first, so that no power of b is formed, which might overflow."""
+    (a, b), context = call.args, call.context
+    if not is_jet(a) or not is_jet(b):
+        return nested_jvp(call, curved=is_jet(b))
+    value, inverse, one = call.primal(), 1 / b.value, jnp.ones_like(b.value)
+    top = JetArray.of(value, *_scaled(a, inverse))
+    bottom = JetArray.of(one, *_scaled(b, inverse))
+    # These are the derivatives of 1 / x at x = 1.
+    orders = range(1, max(context.algebra.order, 2) + 1)
+    first, second, *higher = (jnp.asarray((-1.0) ** k * math.factorial(k), b.dtype) for k in orders)
+    reciprocal = context.compose(Slopes(one, first, second, tuple(higher)), bottom)
+    parts = [
+        derivatives_of(top),
+        _scaled(reciprocal, value),
+        context.algebra.crossed(top, reciprocal, context.kernels),
+    ]
+    return JetArray.of(value, *total(parts))
 
 
-@rule_for(*families.KINKED)
-def piecewise_linear(call: Call) -> Result:
-    if jnp.iscomplexobj(call.jets[0].value):  # The absolute value of a complex number is curved.
-        return nested_jvp(call)
-    values = [jet.value for jet in call.jets]
-    slopes = []
-    for position, x in enumerate(values):
-        of_one = lambda y, position=position: call.of_jets(*versions.replaced(values, [position], [y]))
-        slopes.append(jax.jvp(of_one, [x], [jnp.ones_like(x)])[1])
-    return _combined(call.primal(), call.jets, slopes)
+@rule_for(*(families.CURVED - {"div"}))
+def smooth_function(call: Call) -> Result:
+    with explaining_failures(call):
+        return elementwise.jet_of(call, is_curved=True)
 
 
-rule_for(*(families.CURVED - {"div"}))(nested_jvp)
+@rule_for(*families.KINKED, "sign")
+def kinked_function(call: Call) -> Result:
+    """These are piecewise linear for real numbers. The modulus and the sign of a complex one are curved."""
+    is_complex = jnp.iscomplexobj(call.jets[0].value)
+    with explaining_failures(call):
+        return elementwise.jet_of(call, is_curved=is_complex, is_holomorphic=False)
 
 
 @rule_for("add", "add_any", "sub", "neg")

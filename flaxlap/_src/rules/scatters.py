@@ -93,9 +93,10 @@ def _own_slots(call: Call, aliases: Aliases, index: Index, count: int) -> dict[i
 
 def _onto_edges(call: Call) -> JetArray | None:
     """For a sum of whole rows, such as `segment_sum`. None for other scatters, and if dense is as narrow."""
-    aliases, metric = call.context.aliases, base_of(call.context.metric)
+    aliases = call.context.aliases
     if aliases is None or call.node.name not in ("scatter-add", "scatter-sub"):
         return None
+    metric = base_of(call.context.metric)
     (operand, positions, update), numbers = call.args, call.params["dimension_numbers"]
     if not is_jet(update) or not update.jacobian.terms:
         return _plus_operand(call, Jacobian(operand.shape))

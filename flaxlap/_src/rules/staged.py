@@ -10,7 +10,8 @@ from flaxlap._src.passes import staging
 
 @rule_for(staging.elementwise_p)
 def given_derivatives(call: Call) -> Result:
-    return Slopes(call.primal(), *map(jnp.asarray, call.values[2:])).of(call.jets[0], call.context)
+    first, second = map(jnp.asarray, call.values[2:])
+    return call.context.compose(Slopes(call.primal(), first, second), call.jets[0])
 
 
 @rule_for(staging.inner_p)

@@ -10,7 +10,7 @@ from jax import lax
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra.jet import JetArray, is_jet
-from flaxlap._src.interpret import interpreter
+from flaxlap._src.interpret import pipeline
 from flaxlap._src.interpret.context import Call, Result, rule_for
 from flaxlap._src.rules.generic import bilinear_map, linear_map
 
@@ -66,7 +66,7 @@ def local_pooling(call: Call) -> Result:
             taps = jnp.where(lax.broadcasted_iota(winner.dtype, taps.shape, x.ndim) == winner, taps, 0)
         return taps.sum(-1)
 
-    return interpreter.apply(pool, call.context, x)
+    return pipeline.apply(pool, call.context, x)
 
 
 @rule_for("conv_general_dilated")
@@ -96,4 +96,4 @@ def local_convolution(call: Call) -> Result:
         )
         return jnp.moveaxis(y.reshape(len(x), -1, *size[2:]), range(x.ndim), out_axes)
 
-    return interpreter.apply(convolve, call.context, x)
+    return pipeline.apply(convolve, call.context, x)

@@ -24,6 +24,7 @@ from flaxlap._src.algebra.jet import (
 )
 from flaxlap._src.algebra.metric import HIGHEST, Diagonal
 from flaxlap._src.algebra.term import Term
+from flaxlap._src.interpret.algebras.laplacian import LaplacianAlgebra
 from flaxlap._src.interpret.context import Context, Step
 from flaxlap._src.ir.graph import is_differentiable
 from flaxlap._src.transform import weights
@@ -142,7 +143,9 @@ def under_blocks(
 
     def as_sparse(traced: Arrays, inputs: Arrays, blocks: jax.Array) -> tuple[Outputs, Sequence[Operand]]:
         own = Program(hoisted, program.tree, with_known(traced))
-        return along_inputs(own, inputs, Context(weights.listed(blocks), context.kernels)), own.aux
+        return along_inputs(
+            own, inputs, Context(LaplacianAlgebra(weights.listed(blocks)), context.kernels)
+        ), own.aux
 
     def as_diagonal(traced: Arrays, inputs: Arrays, found: Diagonalised) -> tuple[Outputs, Sequence[Operand]]:
         own = Program(hoisted, program.tree, with_known(traced))

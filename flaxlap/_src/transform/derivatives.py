@@ -32,6 +32,8 @@ from flaxlap._src.algebra.span import Span
 from flaxlap._src.algebra.sparse import Sparse
 from flaxlap._src.algebra.support import DEAD
 from flaxlap._src.algebra.term import tidy
+from flaxlap._src.interpret.algebras.laplacian import LaplacianAlgebra
+from flaxlap._src.interpret.algebras.operators import OperatorAlgebra
 from flaxlap._src.interpret.context import Context, Step
 from flaxlap._src.ir.graph import is_differentiable
 from flaxlap._src.passes import staging
@@ -243,9 +245,9 @@ class Request:
             if operator.inputs is not None and operator.inputs != size:
                 raise _wrong_size(operator.inputs, size, call)
         if isinstance(basis, Span):
-            context = Context(basis, kernels, journal, _rules_up_to(basis.order))
+            context = Context(OperatorAlgebra(basis), kernels, journal, _rules_up_to(basis.order))
         else:
-            context = Context(basis.metric(weights.dtype_for(inputs)), kernels, journal)
+            context = Context(LaplacianAlgebra(basis.metric(weights.dtype_for(inputs))), kernels, journal)
 
         def of_program(program: Program) -> Any:
             return self._results(program.on_jets(_seeds(inputs, basis.rows), context), program.tree)

@@ -11,6 +11,7 @@ import numpy as np
 
 from flaxlap._src.algebra.jet import MaybeArray
 from flaxlap._src.algebra.metric import Factored
+from flaxlap._src.interpret.algebras.laplacian import LaplacianAlgebra
 from flaxlap._src.interpret.context import Context, Step
 from flaxlap._src.transform import arguments, bases
 from flaxlap._src.transform import weights as _weights
@@ -53,7 +54,7 @@ def evaluate(call: UserCall, weights: Any, kernels: str, journal: list[Step] | N
     metric, factor = _weights.read(weights, x)
 
     def outputs_of(program: Program) -> bases.Outputs:
-        context, is_pure = Context(metric, kernels, journal), not program.jaxpr.effects
+        context, is_pure = Context(LaplacianAlgebra(metric), kernels, journal), not program.jaxpr.effects
         if is_pure and isinstance(metric, Factored):
             return bases.along_columns(program, inputs, metric.factor, context)
         if is_pure and isinstance(weights, _weights.BlockDiagonal) and metric.size:

@@ -14,7 +14,7 @@ import numpy as np
 from flaxlap._src import eager, errors, versions
 from flaxlap._src import rules as rules
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, linear
-from flaxlap._src.interpret import interpreter
+from flaxlap._src.interpret import pipeline
 from flaxlap._src.interpret.context import Context
 from flaxlap._src.ir.graph import is_differentiable
 from flaxlap._src.kernels.runtime.op import require_library
@@ -87,7 +87,7 @@ class Program:
     def on_jets(self, seeds: Sequence[JetArray], context: Context) -> list[Operand]:
         """The leaves of the value."""
         count = self.tree.num_leaves
-        outputs = interpreter.run(
+        outputs = pipeline.run(
             self.jaxpr,
             [*self.constants, *seeds],
             context,

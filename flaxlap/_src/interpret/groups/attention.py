@@ -59,7 +59,7 @@ def _scaled(x: JetArray, scale: Scale, times: float, call: Call) -> JetArray:
     for y, exponent in scale.factors:
         number = jnp.ravel(call.scope.value(y))[0]
         factor = factor * number if exponent > 0 else factor / number
-    return Slopes(x.value * factor, factor).of(x, call.context)
+    return call.context.compose(Slopes(x.value * factor, factor), x)
 
 
 def _slots(query: Operand, key: Operand, value: Operand, bias: Operand | None) -> Index | None:

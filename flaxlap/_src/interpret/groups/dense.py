@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+import jax
 import jax.numpy as jnp
 
-from flaxlap._src.algebra.jet import JetArray, add, times
+from flaxlap._src.algebra.jet import JetArray, MaybeArray, add, times
 from flaxlap._src.interpret.context import Call, Declined, Scope, rule_for
-from flaxlap._src.interpret.groups.chain import slopes_of
+from flaxlap._src.interpret.elementwise import slopes_of
 from flaxlap._src.interpret.linear_map import LinearMap
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.ir.graph import Graph, Node
@@ -20,39 +21,60 @@ def linear(call: Call) -> JetArray:
 
 
 def _steps(body: Graph) -> Iterator[Node]:
+    """The nodes of a dense group's body, with the smaller dense groups among them opened."""
     for node in body.nodes:
-        yield from _steps(node.body) if node.body and isinstance(node.op, Dense) else [node]
+        if node.body and isinstance(node.op, Dense):
+            yield from _steps(node.body)
+        else:
+            yield node
+
+
+def _negated(factor: MaybeArray, like: jax.Array) -> jax.Array:
+    """None stands for a factor of 1."""
+    return -jnp.ones((), like.dtype) if factor is None else -factor
+
+
+def _with_residual(call: Call, scope: Scope, product: LinearMap, slopes: Slopes) -> JetArray | Declined:
+    """Adds the skip connection to the activated product, and scales their sum."""
+    form = call.node.op
+    assert isinstance(form, Dense) and form.sum and form.skip
+    skip = scope.jet(form.skip)
+    value = scope.value(form.sum.results[0])
+    factor = None
+    if form.scale:
+        scale = slopes_of(form.scale, scope, call.context.algebra)
+        if scale.second is not None or scale.unit is not None or scale.slope.size > 1:
+            return Declined("the factor after the sum is not one number")
+        value, factor = scale.value, scale.slope.reshape(())
+    factors = [factor, _negated(factor, value) if form.sum.name == "sub" else factor]
+    of_skip, of_branch = factors if form.sum.operands[0] is form.skip else factors[::-1]
+
+    residual = skip.jacobian.full_term
+    if residual is None:
+        return Declined("the Jacobian of the skip connection is not stored in full")
+    branch = slopes if of_branch is None else slopes.scaled(value, of_branch)
+    fused = product.fused(branch, residual, of_skip)
+    if isinstance(fused, Declined):
+        return fused
+    jacobian, laplacian = fused
+    skipped = skip.laplacian if of_skip is None else times(of_skip, skip.laplacian)
+    return JetArray.of(value, jacobian, add(laplacian, skipped))
 
 
 @rule_for("<dense>")
 def dense(call: Call) -> JetArray | Declined:
-    form, body = call.node.op, call.node.body
+    form, body, algebra = call.node.op, call.node.body, call.context.algebra
     assert isinstance(form, Dense) and body
     scope = Scope(call.scope, _steps(body))
     product = LinearMap.of_group(scope.call(form.linear, call.context))
-    scope[form.linear.results[0]], slopes = product.value, Slopes(product.value)
+    scope[form.linear.results[0]] = product.value
+    slopes = Slopes(product.value)
     if form.activation:
-        slopes = slopes_of(form.activation, scope)
+        slopes = slopes_of(form.activation, scope, algebra)
         scope[form.activation.results[0]] = slopes.value
-    if not form.sum or not form.skip:
-        out = product.fused(slopes) if slopes.first is not None else product.derivatives()
-        return out if isinstance(out, Declined) else JetArray.of(slopes.value, *out)
-
-    skip, value, factor = scope.jet(form.skip), scope.value(form.sum.results[0]), None
-    if form.scale:
-        scale = slopes_of(form.scale, scope)
-        if scale.second is not None or scale.slope.size > 1:
-            return Declined("the factor after the sum is not one number")
-        value, factor = scale.value, scale.slope.reshape(())
-    factors = [factor, factor]
-    if form.sum.name == "sub":
-        factors[1] = -jnp.ones((), value.dtype) if factor is None else -factor
-    of_skip, of_branch = factors if form.sum.operands[0] is form.skip else factors[::-1]
-    if (residual := skip.jacobian.full_term) is None:
-        return Declined("the Jacobian of the skip connection is not stored in full")
-    out = product.fused(slopes if of_branch is None else slopes.then(value, of_branch), residual, of_skip)
-    if isinstance(out, Declined):
-        return out
-    return JetArray.of(
-        value, out[0], add(out[1], skip.laplacian if of_skip is None else times(of_skip, skip.laplacian))
-    )
+    if slopes.second is not None and algebra.metric is None:
+        return Declined("it carries one second derivative only")
+    if form.sum:
+        return _with_residual(call, scope, product, slopes)
+    derivatives = product.derivatives() if slopes.first is None else product.fused(slopes)
+    return derivatives if isinstance(derivatives, Declined) else JetArray.of(slopes.value, *derivatives)

@@ -210,6 +210,6 @@ def determinant(call: Call) -> list[Operand]:
 
     angle = JetArray.of(sign, jacobian.map_data(imaginary_part), linear(imaginary_part, laplacian))
     return [
-        Slopes(sign, sign, sign).of(angle, call.context),  # exp(i angle)
+        call.context.compose(Slopes(sign, sign, sign), angle),  # exp(i angle)
         JetArray.of(logarithm, jacobian.map_data(jnp.real), linear(jnp.real, laplacian)),
     ]

@@ -1,4 +1,4 @@
-"""Any other product: L(a b) = L(a) b + a L(b) + 2 <J(a), W J(b)>, and the same with three factors."""
+"""Any product but one with a constant matrix, by the product rule. It has two factors or three."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from flaxlap._src.algebra.einsum import Einsum
 from flaxlap._src.algebra.jacobian import Jacobian
-from flaxlap._src.algebra.jet import Derivatives, JetArray, Operand, add, is_jet, linear, value_of
-from flaxlap._src.interpret.context import Call, Context, rule_for
+from flaxlap._src.algebra.jet import Derivatives, JetArray, Operand, is_jet, linear, total, value_of
+from flaxlap._src.interpret.context import Call, Context, Declined, rule_for
 from flaxlap._src.interpret.contraction import Contraction
 from flaxlap._src.interpret.linear_map import LinearMap
 from flaxlap._src.passes.einsums import einsum_of
@@ -16,59 +16,59 @@ from flaxlap._src.passes.plan.products import Multilinear
 
 
 def _one_sided(product: Contraction, x: JetArray, constant: jax.Array) -> Derivatives:
+    """The derivatives of the product of `x` on the left with `constant` on the right."""
     laplacian = linear(lambda lap: product.of_arrays(lap, constant), x.laplacian)
     return product.of_jacobian(x.jacobian, constant), laplacian
 
 
-def _total(parts: Sequence[Derivatives]) -> Derivatives:
-    return sum((part[0] for part in parts[1:]), parts[0][0]), add(*(part[1] for part in parts))
-
-
 def _as_matrix_product(einsum: Einsum, factors: Sequence[Operand], context: Context) -> JetArray | None:
+    """Runs the dense kernel, if one factor is constant and the product has no batch axes."""
     side = int(is_jet(factors[1]))
-    x, constant, labels = factors[side], factors[1 - side], einsum.as_matrix(side)
+    x, constant = factors[side], factors[1 - side]
+    labels = einsum.as_matrix(side)
     if not is_jet(x) or is_jet(constant) or not labels or not x.dtype == constant.dtype == einsum.dtype:
         return None
-    product, order = LinearMap.of(x, value_of(constant), einsum, side, context), labels.rows + labels.columns
+    product = LinearMap.of(x, value_of(constant), einsum, side, context)
     flat = JetArray.of(product.value, *product.derivatives())
-    place = lambda y: y.reshape(einsum.shape(order)).transpose([*map(order.index, einsum.out)])
+    flat_labels = labels.rows + labels.columns
+    order = [flat_labels.index(label) for label in einsum.out]
+    place = lambda y: y.reshape(einsum.shape(flat_labels)).transpose(order)
     return JetArray.of(place(flat.value), place(flat.jacobian), linear(place, flat.laplacian))
 
 
 def bilinear(einsum: Einsum, factors: Sequence[Operand], context: Context) -> Derivatives:
+    """The derivatives of a product of two factors, at least one of which is a jet."""
     parts = []
     for side, x in enumerate(factors):
         if is_jet(x):
-            own = Contraction(
-                einsum.between(einsum.labels[side], einsum.labels[1 - side], einsum.out), context.kernels
-            )
-            parts.append(_one_sided(own, x, jnp.asarray(value_of(factors[1 - side]))))
-    if is_jet(a := factors[0]) and is_jet(b := factors[1]):
-        parts.append(
-            (Jacobian(parts[0][0].shape), Contraction(einsum, context.kernels).of_jets(a, b, context.metric))
-        )
-    return _total(parts)
+            from_this_side = einsum.between(einsum.labels[side], einsum.labels[1 - side], einsum.out)
+            other = jnp.asarray(value_of(factors[1 - side]))
+            parts.append(_one_sided(Contraction(from_this_side, context.kernels), x, other))
+    a, b = factors
+    if is_jet(a) and is_jet(b):
+        parts.append(context.algebra.contracted(a, b, Contraction(einsum, context.kernels)))
+    return total(parts)
 
 
 def _trilinear(form: Multilinear, factors: Sequence[Operand], context: Context) -> JetArray:
-    """Each Jacobian meets the product of the other two values."""
-    parts, values = [], []
+    """Each factor's derivatives meet the product of the two other values, which is small."""
+    parts: list[Derivatives] = []
+    value = None
     for third, x in enumerate(factors):
-        pair, (a, b) = (
-            Contraction(form.pair(third), context.kernels),
-            [*factors[:third], *factors[third + 1 :]],
-        )
-        last = Contraction(
-            form.whole.between(form.factors[third][1], pair.einsum.out, form.whole.out), context.kernels
-        )
+        a, b = (factor for position, factor in enumerate(factors) if position != third)
+        pair = Contraction(form.pair(third), context.kernels)
+        with_third = form.whole.between(form.factors[third][1], pair.einsum.out, form.whole.out)
+        last = Contraction(with_third, context.kernels)
         if is_jet(x):
             others = pair.of_arrays(value_of(a), value_of(b))
             parts.append(_one_sided(last, x, others))
-            values.append((last, x.value, others))
-        if is_jet(a) and is_jet(b) and (crossed := pair.of_jets(a, b, context.metric)) is not None:
-            parts.append((Jacobian(form.whole.shape(form.whole.out)), last.of_arrays(value_of(x), crossed)))
-    last, *pair_of_values = values[0]
-    return JetArray.of(jnp.broadcast_to(last.of_arrays(*pair_of_values), parts[0][0].shape), *_total(parts))
+            if value is None:
+                value = last.of_arrays(x.value, others)
+        crossed = pair.of_jets(a, b, context.metric) if is_jet(a) and is_jet(b) else None
+        if crossed is not None:
+            parts.append((Jacobian(()), last.of_arrays(value_of(x), crossed)))
+    assert value is not None
+    return JetArray.of(jnp.broadcast_to(value, form.whole.shape(form.whole.out)), *total(parts))
 
 
 def _product(call: Call, einsum: Einsum, factors: Sequence[Operand]) -> JetArray:
@@ -76,21 +76,24 @@ def _product(call: Call, einsum: Einsum, factors: Sequence[Operand]) -> JetArray
     return plain or JetArray.of(call.primal(), *bilinear(einsum, factors, call.context))
 
 
-def _with_own_sharding(call: Call, jet: JetArray) -> JetArray:
+def _with_users_sharding(call: Call, jet: JetArray) -> JetArray:
+    """Takes the value from the user's own code, if that says how to shard it."""
     nodes = call.node.body.nodes if call.node.body else [call.node]
-    has_own = any(node.params.get("out_sharding") is not None for node in nodes)
-    return JetArray.of(call.primal(), jet.jacobian, jet.laplacian) if has_own else jet
+    if any(node.params.get("out_sharding") is not None for node in nodes):
+        return JetArray.of(call.primal(), jet.jacobian, jet.laplacian)
+    return jet
 
 
 @rule_for("<multilinear>")
-def multilinear(call: Call) -> JetArray:
+def multilinear(call: Call) -> JetArray | Declined:
     form = call.node.op
     assert isinstance(form, Multilinear)
     factors = [call.scope[x] for x, _ in form.factors]
-    jet = (
-        _trilinear(form, factors, call.context) if len(factors) == 3 else _product(call, form.whole, factors)
-    )
-    return _with_own_sharding(call, jet)
+    if len(factors) == 2:
+        return _with_users_sharding(call, _product(call, form.whole, factors))
+    if call.context.algebra.metric is None and sum(map(is_jet, factors)) > 1:
+        return Declined("it carries one second derivative only")
+    return _with_users_sharding(call, _trilinear(form, factors, call.context))
 
 
 @rule_for("dot_general")
@@ -98,4 +101,4 @@ def unplanned_product(call: Call) -> Operand:
     """The plan leaves out empty products, and cannot foresee an operand that turns out constant."""
     if not all(x.size for x in call.values):
         return call.primal()
-    return _with_own_sharding(call, _product(call, einsum_of(call.node), call.args))
+    return _with_users_sharding(call, _product(call, einsum_of(call.node), call.args))

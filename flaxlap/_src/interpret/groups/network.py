@@ -1,7 +1,7 @@
 """A network of products and elementwise nodes. Its nodes' own rules are traced, and run as one kernel."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,28 +11,11 @@ from flaxlap._src import tuning, versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.aliases import Aliased
 from flaxlap._src.algebra.edges import EdgeJet
-from flaxlap._src.algebra.jet import JetArray, Operand, linear
+from flaxlap._src.algebra.jet import Operand, arrays_of, map_arrays, with_arrays
 from flaxlap._src.algebra.metric import Diagonal
-from flaxlap._src.algebra.span import Span
 from flaxlap._src.interpret import interpreter
 from flaxlap._src.interpret.context import Call, Declined, rule_for
 from flaxlap._src.kernels.fused import fused
-
-
-def _mapped(fn: Callable[[jax.Array], jax.Array], xs: Sequence[Operand]) -> list[Operand]:
-    """With `fn` applied to each array, always in the same order."""
-    return [
-        JetArray(fn(x.value), x.jacobian.map_data(fn), linear(fn, x.laplacian))
-        if isinstance(x, JetArray)
-        else fn(x)
-        for x in xs
-    ]
-
-
-def _arrays(xs: Sequence[Operand]) -> list[jax.Array]:
-    found: list[jax.Array] = []
-    _mapped(lambda array: found.append(array) or array, xs)  # type: ignore[func-returns-value]
-    return found
 
 
 def _placeholder(x: jax.Array) -> Any:
@@ -40,7 +23,10 @@ def _placeholder(x: jax.Array) -> Any:
 
 
 def _obstacle(call: Call) -> str | None:
-    metric, indices = call.context.metric, [term.index for x in call.jets for term in x.jacobian.terms]
+    metric, indices = (
+        call.context.algebra.metric,
+        [term.index for x in call.jets for term in x.jacobian.terms],
+    )
     if call.context.kernels == "xla":
         return 'kernels="xla"'
     if versions.is_eager():
@@ -48,7 +34,7 @@ def _obstacle(call: Call) -> str | None:
     if isinstance(metric, Aliased) or any(isinstance(x, EdgeJet) for x in call.args):
         return "the inputs of its slots are found at run time"
     directions = len({i for index in indices for i in index.ravel().tolist()} - {support.DEAD})
-    is_full = not isinstance(metric, (Diagonal, Span))
+    is_full = metric is not None and not isinstance(metric, Diagonal)
     if directions > (tuning.MAX_NETWORK_ROWS_OF_FULL_METRIC if is_full else tuning.MAX_NETWORK_ROWS):
         return f"with {directions} directions, a kernel for each layer is as fast"
     return None
@@ -63,23 +49,22 @@ def network(call: Call) -> Sequence[Operand] | Declined:
     own = [x for name, x in zip(call.node.operands, call.args) if name.depends]
     # The Jacobian of the input itself is a broadcast one, which all samples share.
     shared = {id(t.data) for x in call.jets for t in x.jacobian.terms if t.data.size == 1}
-    samples = [x for x in _arrays(own) if id(x) not in shared]
+    samples = [x for x in arrays_of(own) if id(x) not in shared]
     skeletons: list[Operand] = []
     journal = None if context.journal is None else context.journal[:0]
 
     def run(*traced: jax.Array) -> list[jax.Array]:
         replaced = dict(zip(map(id, samples), traced))
-        args = _mapped(lambda x: replaced.get(id(x), x), call.args)
+        args = map_arrays(lambda x: replaced.get(id(x), x), call.args)
         results = interpreter.evaluate(
             body, args, dataclasses.replace(context, journal=journal, aliases=None)
         )
         # Only the structure may outlive this trace, and none of its arrays.
-        skeletons.extend(_mapped(_placeholder, results))
-        return [*map(jnp.asarray, _arrays(results))]
+        skeletons.extend(map_arrays(_placeholder, results))
+        return [*map(jnp.asarray, arrays_of(results))]
 
     if isinstance(out := fused(context.kernels, run, *samples), str):
         return Declined(out)
     if context.journal is not None and journal:
         context.journal.extend(journal)
-    arrays = iter(out)
-    return _mapped(lambda _: next(arrays), skeletons)
+    return with_arrays(skeletons, out)

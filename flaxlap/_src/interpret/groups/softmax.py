@@ -15,7 +15,7 @@ def softmax(call: Call) -> JetArray:
     assert isinstance(form, Softmax)
     others = [axis for axis in range(p.ndim) if axis != form.axis]
     mean = scores.jacobian.scale(-p).sum([form.axis]).place_axes(p.shape, others)
-    scaled = Slopes(p, p, p).of(JetArray.of(scores.value, scores.jacobian + mean, None), call.context)
+    scaled = call.context.compose(Slopes(p, p, p), JetArray.of(scores.value, scores.jacobian + mean, None))
     total = add(scaled.laplacian, times(p, scores.laplacian))
     return JetArray.of(
         p, scaled.jacobian, linear(lambda b: b - p * jnp.sum(b, form.axis, keepdims=True), total)

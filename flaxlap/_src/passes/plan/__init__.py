@@ -1,12 +1,22 @@
 """The third pass: chooses what runs fused, and where derivatives restart. A plan is a graph of groups."""
 
-from flaxlap._src.ir.graph import Graph
+import dataclasses
+import functools
+
+from flaxlap._src.ir.graph import Form, Graph, Node
 from flaxlap._src.passes.plan import chains, dense, networks, products, restarts
+
+
+def _with_plan_of_body(graph: Graph, node: Node) -> Node | None:
+    """Gives a recognised group the plan for its body. That is made only if the group's rule declines."""
+    if not isinstance(node.op, Form) or node.op.is_planned or node.body is None:
+        return None
+    return dataclasses.replace(node, plan_of_body=functools.partial(plan, node.body, 0))
 
 
 def plan(graph: Graph, restart_below: float) -> Graph:
     """`restart_below` is the size under which a vector is worth a restart."""
-    graph = restarts.inserted(graph.rewritten(products.match), restart_below)
+    graph = restarts.inserted(graph.rewritten(_with_plan_of_body, products.match), restart_below)
     graph = graph.rewritten(chains.matcher(graph)).rewritten(chains.match_picked)
     for match in dense.MATCHERS:
         graph = graph.rewritten(match)

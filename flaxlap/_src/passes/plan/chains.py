@@ -26,21 +26,27 @@ _ORDINARY_FACTOR = 256
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Chain(Form):
+    """Elementwise nodes whose derivatives all come from one value, the base."""
+
     base: Value
-    masking: frozenset[Node]  # its custom derivatives that may drop a NaN
-    needs_unit: bool = False  # whether its derivatives depend on the user's units; see interpret/units.py
+    may_drop: bool = False  # A select in it may drop the base, with any NaNs in its derivatives.
+    needs_unit: bool = False  # Its derivatives depend on the user's units. See interpret/units.py.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Picked(Form):
-    """A chain, then a gather of few entries. Picking first is less work, and no other's pole meets W."""
+    """A chain, and then a gather of few of its entries.
+
+    Gathering first saves the work on the other entries. It also keeps their infinite derivatives, such as
+    that of a particle's distance to itself, from turning the gradient by W into NaN.
+    """
 
     chain: Node
     gather: Node
 
 
 def second_derivative(node: Node) -> versions.Jaxpr | None:
-    """Of a `custom_jvp` function that is real and elementwise; None for any other."""
+    """Traces the second derivative of a `custom_jvp` function. None unless that is real and elementwise."""
     (like, *others), varying = node.results, [i for i, x in enumerate(node.operands) if x.varies]
     alike = all((x.shape, x.dtype) == (like.shape, like.dtype) for x in node.varying)
     if (
@@ -124,6 +130,11 @@ def matcher(graph: Graph) -> Matcher:
         known = node.name in _STEPS or node.op is staging.elementwise_p
         return known and all(x.dtype == node.results[0].dtype for x in node.varying)
 
+    def drops_base(step: Node) -> bool:
+        if step.name == "custom_jvp_call":
+            return versions.holds(derivative(step), "select_n", "cond")
+        return step.name == "select_n" and not all(x.varies for x in step.operands[1:])
+
     def find_bases(cuts: set[Value]) -> dict[Node, Value]:
         bases: dict[Node, Value] = {}
         for node in filter(is_step, graph.active):
@@ -140,13 +151,12 @@ def matcher(graph: Graph) -> Matcher:
     def match(graph: Graph, node: Node) -> Node | None:
         if node not in bases:
             return None
-        group = graph.group(Chain(bases[node], frozenset()), node, [bases[node]])
+        group = graph.group(Chain(bases[node]), node, [bases[node]])
         assert group.body
         steps = list(group.body.active)
-        customs = [step for step in steps if step.name == "custom_jvp_call"]
-        masking = frozenset(step for step in customs if versions.holds(derivative(step), "select_n", "cond"))
+        may_drop = any(map(drops_base, steps))
         needs_unit = any(map(_is_curved, steps)) and any(_sets_a_scale(graph, step) for step in steps)
-        return dataclasses.replace(group, op=Chain(bases[node], masking, needs_unit))
+        return dataclasses.replace(group, op=Chain(bases[node], may_drop, needs_unit))
 
     return match
 

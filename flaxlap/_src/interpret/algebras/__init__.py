@@ -1,0 +1,1 @@
+"""What jets carry, and how that combines: a Jacobian and a Laplacian, or the derivatives of a span."""

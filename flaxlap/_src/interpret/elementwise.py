@@ -1,0 +1,111 @@
+"""Differentiates elementwise nodes on their values, as far as the jets need and in a safe unit."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flaxlap._src.algebra.jacobian import Jacobian
+from flaxlap._src.algebra.jet import JetArray, MaybeArray, filled, is_jet, linear
+from flaxlap._src.algebra.term import masked
+from flaxlap._src.interpret import units
+from flaxlap._src.interpret.algebras.interface import JetAlgebra
+from flaxlap._src.interpret.context import Call, Scope
+from flaxlap._src.interpret.slopes import Slopes
+from flaxlap._src.interpret.tower import Tower
+from flaxlap._src.ir.graph import Graph, Node
+from flaxlap._src.passes.plan.chains import Chain
+
+# The tower has this many directions for each thing that moves. The first gives the derivatives, the second
+# helps to choose their unit, and the third finds where a select drops the argument.
+_DIRECTIONS = 3
+
+
+def _probe(tower: Tower, direction: int, tangent: jax.Array) -> jax.Array:
+    """A first derivative that only guides a choice, and so may be NaN or infinite."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        tower.move(direction, lax.stop_gradient(tangent))
+        return filled(tower.along(direction), tower.value)
+
+
+def _is_kept(tower: Tower, direction: int, x: jax.Array) -> jax.Array:
+    """A function drops the derivatives of `x` exactly where it drops a NaN."""
+    with jax.debug_nans(False):
+        return jnp.isnan(_probe(tower, direction, jnp.full((), jnp.nan, x.dtype)))
+
+
+def slopes_of(chain: Node, scope: Scope, algebra: JetAlgebra, jacobian: Jacobian | None = None) -> Slopes:
+    """The derivatives of a chain by its base. `scope` has the chain's operands.
+
+    `jacobian` is that of the base. It is None if a kernel is to compute that and apply the chain at once, and
+    since no kernel takes more than two derivatives, the result then has no more.
+    """
+    form = chain.op
+    assert chain.body and isinstance(form, Chain)
+    base = jnp.asarray(scope.value(form.base))
+    args = [scope.value(x) for x in chain.operands]
+    tower = Tower(chain.body, args, [chain.operands.index(form.base)] * _DIRECTIONS)
+
+    unit = None
+    if form.needs_unit:
+        change = functools.partial(_probe, tower, 1, base)
+        unit = algebra.unit(base, jacobian or Jacobian(base.shape), change)
+        unit = linear(lambda size: size.astype(base.dtype), unit)
+    tower.move(0, unit)
+    highest = algebra.order if jacobian else min(algebra.order, 2)
+    first = tower.along(0)
+    second = tower.along(0, 2) if highest >= 2 else None
+    higher = tuple(tower.along(0, order) for order in range(3, highest + 1))
+    keep = _is_kept(tower, 2, base) if form.may_drop else None
+    if first is None:
+        first = jnp.zeros((), base.dtype)
+    return Slopes(tower.value, None if tower.is_one(first) else first, second, higher, keep, unit)
+
+
+def _moving_parts(x: JetArray, is_holomorphic: bool) -> list[tuple[JetArray, complex]]:
+    """The parts of `x` that are differentiated apart, each with the factor that it has in `x`."""
+    if is_holomorphic or not jnp.iscomplexobj(x.value):
+        return [(x, 1)]
+    return [(x.map_arrays(jnp.real), 1), (x.map_arrays(jnp.imag), 1j)]
+
+
+def _like(result: jax.Array, x: JetArray, keep: MaybeArray) -> JetArray:
+    """The derivatives of `x` where `keep` is true, with the shape and the dtype of `result`."""
+    x = x.map_arrays(lambda array: array.astype(result.dtype))
+    jacobian, laplacian = x.jacobian, x.laplacian
+    if keep is not None:
+        jacobian = jacobian.where(keep)
+        laplacian = linear(lambda array: masked(array, keep), laplacian)
+    return JetArray(result, jacobian.broadcast_to(result.shape), laplacian)
+
+
+def jet_of(call: Call, *, is_curved: bool, is_holomorphic: bool = True, may_drop: bool = False) -> JetArray:
+    """The jet of one elementwise node, several of whose operands may be jets.
+
+    With `may_drop`, the node may hold a select that drops an operand with its NaNs.
+    """
+    node, algebra = call.node, call.context.algebra
+    operands = dict(zip(node.operands, call.args))
+    movers, parts = [], []
+    for position, x in enumerate(operands.values()):
+        for part, factor in _moving_parts(x, is_holomorphic) if is_jet(x) else ():
+            movers.append(position)
+            parts.append((part, jnp.asarray(factor, x.dtype), x))
+    graph = Graph(tuple(operands), {}, (node,), node.results, node.results)
+    values = dict(zip(node.operands, call.values))
+    tower = Tower(graph, list(values.values()), movers * _DIRECTIONS)
+
+    jets = []
+    for direction, (part, factor, whole) in enumerate(parts):
+        unit = None
+        if is_curved:
+            size = abs(whole.value).astype(whole.dtype)
+            change = functools.partial(_probe, tower, direction + len(parts), factor * size)
+            unit = algebra.unit(whole.value, part.jacobian, change)
+        tower.move(direction, factor if unit is None else factor * unit.astype(whole.dtype))
+        keep = _is_kept(tower, direction + 2 * len(parts), whole.value) if may_drop else None
+        in_unit = units.measured_in(None if unit is None else unit.astype(part.dtype), part)
+        jets.append(_like(tower.value, in_unit, keep))
+    unused = (0,) * ((_DIRECTIONS - 1) * len(parts))
+    return JetArray.of(tower.value, *algebra.series(jets, lambda orders: tower.derivative(orders + unused)))
