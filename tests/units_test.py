@@ -54,7 +54,7 @@ RESCALED = {
     "log_modulus": lambda x, unit: jnp.log(abs(unit * jnp.exp(1j * x.sum() - jnp.cos(x @ x)))),
     "complex_log": lambda x, unit: jnp.log(jnp.sum(unit * jnp.exp(1j * x)) * unit).imag,
     "quotient": lambda x, unit: jnp.sum(unit * jnp.sin(x)) / jnp.sum(unit * jnp.exp(x)),
-    "angle": lambda x, unit: jnp.arctan2(*(unit * jnp.sin(x))[:2]),
+    "angle": lambda x, unit: jnp.arctan2(*(unit * jnp.cos(x))[1:]),
     "gaussian": lambda x, unit: jnp.exp(-jnp.sum((unit * x) ** 2) / unit**2),
     "custom_root": lambda x, unit: safe_root(jnp.sum((unit * x) ** 2)) / unit,
     "layers": lambda x, unit: jnp.tanh(jnp.sin(x @ UP) * unit @ (MIDDLE * unit) / unit**2) @ DOWN,
