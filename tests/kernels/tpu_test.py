@@ -29,7 +29,7 @@ def is_exported_with_kernel(fn, *args):
     [
         *((case, (2,), KERNELS) for case in CASES),
         ("dense_everything", (), ()),
-        ("dense_everything", (2, 3), (*KERNELS, "jacobian")),
+        ("dense_everything", (2, 3), (*KERNELS, "first")),
         ("dense_scaled_residual", (2,), ()),
     ],
 )
