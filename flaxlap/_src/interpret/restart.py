@@ -23,6 +23,8 @@ from flaxlap._src.kernels import factors
 
 # An elimination that would magnify rounding errors more than this is left out.
 _MAX_GROWTH = 16
+# The largest entry in a row of J is taken to be at most this many times the typical one.
+_MAX_SPREAD = 64
 # Couplings of this many epsilons are the rounding errors of G itself.
 _ROUNDING = 8
 
@@ -64,13 +66,23 @@ def _largest(sizes: jax.Array, axis: int) -> jax.Array:
     return jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
 
 
+def _typical_sizes(sizes: jax.Array) -> jax.Array:
+    """The geometric mean of each row, in which zeros and negligible entries have little say."""
+    largest = _largest(sizes, 1)
+    counts = sizes > 0
+    logarithms = jnp.where(counts, jnp.log(jnp.where(counts, sizes / largest, 1)), 0)
+    mean = logarithms.sum(1, keepdims=True) / jnp.maximum(counts.sum(1, keepdims=True, dtype=sizes.dtype), 1)
+    return largest * jnp.maximum(jnp.exp(mean), 1 / _MAX_SPREAD)
+
+
 def _equilibrated(jacobian: jax.Array, index: Index, metric: Metric) -> tuple[jax.Array, jax.Array]:
     """The unit of each column of J, and the weight under which each row is to be orthogonal."""
     sizes = abs(jacobian)
     units = _largest(sizes, 0)
-    row_sizes = _largest(sizes / units, 1)
-    # The first guess rests on one input, if that has far larger derivatives than the others.
-    units = units * _largest(sizes / units / row_sizes, 0)
+    # If one input has far larger derivatives than the others, these units rest on its entries alone, some of
+    # which are small by chance. So they are taken again from rows of one size.
+    row_sizes = _typical_sizes(sizes / units)
+    units = _largest(sizes / row_sizes, 0)
     if not isinstance(metric, Diagonal):
         return units, 1 / row_sizes
     _, diagonal = metric.slot_weights(index, jacobian.dtype)
