@@ -1,1 +1,1 @@
-"""What users write rules with, and how a rule travels through tracing."""
+"""The functions that users write rules with, and the marks that carry a rule through tracing."""

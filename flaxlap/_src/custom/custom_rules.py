@@ -16,7 +16,8 @@ from flaxlap._src.passes import marker, staging
 
 _R = TypeVar("_R", bound=Callable[..., Any])
 
-# Inside its own rule a function is the plain one, or the rule would call itself for ever.
+# These are the `custom_laplacian` functions whose rules are running. Inside its rule, such a function is
+# the plain one, or else the rule would call itself for ever.
 _running: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("flaxlap_running", default=())
 
 
@@ -47,11 +48,13 @@ def register_primitive_rule(primitive: Primitive) -> Callable[[_R], _R]:
         def flat_rule(
             eqn: versions.Equation, varying: Sequence[bool], args: Sequence[jax.Array]
         ) -> list[jax.Array]:
-            out = rule(*marker.with_jets(varying, args), **eqn.params)
-            listed = list(out) if isinstance(out, (tuple, list)) else out if out is NotImplemented else [out]
-            return marker.flat_results(
-                listed, jax.tree.structure([0] * len(eqn.outvars)), f"`{primitive.name}`"
-            )
+            results = rule(*marker.with_jets(varying, args), **eqn.params)
+            if isinstance(results, (tuple, list)):
+                results = list(results)
+            elif results is not NotImplemented:
+                results = [results]
+            list_of_outputs = jax.tree.structure([0] * len(eqn.outvars))
+            return marker.flat_results(results, list_of_outputs, f"`{primitive.name}`")
 
         staging.primitive_rules[primitive] = flat_rule
         return rule
@@ -59,8 +62,12 @@ def register_primitive_rule(primitive: Primitive) -> Callable[[_R], _R]:
     return register
 
 
-def _as_rule_takes_them(rule: Any, fn: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """As passed if the rule accepts that; else by position and with defaults, as `jax.custom_jvp` does."""
+def _arguments_for_rule(rule: Any, fn: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Returns the arguments of a call of `fn` in a way that `rule` accepts.
+
+    They stay as they were passed if the rule's signature allows that. Otherwise they go by position, with
+    the defaults of `fn` filled in, as `jax.custom_jvp` passes them.
+    """
     try:
         inspect.signature(rule).bind(*args, **kwargs)
     except TypeError:
@@ -98,7 +105,7 @@ class custom_laplacian:
         self._rule: Callable[..., Any] | None = None
 
     def defrule(self, rule: _R) -> _R:
-        """Sets the rule. Usable as a decorator."""
+        """Sets the rule. This method can be used as a decorator."""
         self._rule = rule
         return rule
 
@@ -107,12 +114,13 @@ class custom_laplacian:
         if rule is None or self in _running.get():
             return self._fn(*args, **kwargs)
 
-        def by_rule(copy: Copy) -> Any:
-            own_args, own_kwargs = _as_rule_takes_them(rule, self._fn, *copy.tree)
+        def call_rule(arguments: Copy) -> Any:
+            rule_args, rule_kwargs = _arguments_for_rule(rule, self._fn, *arguments.tree)
             token = _running.set((*_running.get(), self))
             try:
-                return rule(*own_args, **own_kwargs)
+                return rule(*rule_args, **rule_kwargs)
             finally:
                 _running.reset(token)
 
-        return marked_call(self._fn, args, kwargs, by_rule, getattr(self._fn, "__name__", "function"))
+        name = getattr(self._fn, "__name__", "function")
+        return marked_call(self._fn, args, kwargs, call_rule, name)

@@ -1,4 +1,4 @@
-"""A linear function, given itself as its derivative."""
+"""Calls a linear function in such a way that JAX uses the function as its own derivative."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,30 +10,41 @@ from jax.custom_derivatives import SymbolicZero
 from flaxlap._src import versions
 
 
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, SymbolicZero)
+
+
 def linear_call(fn: Callable[..., Any], *args: Any) -> Any:
-    """fn(*args), with `fn` itself as its derivative."""
-    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    jaxpr, consts = versions.hoist_constants(jaxpr)
+    """Returns `fn(*args)`, with `fn` itself as its derivative by `args`.
+
+    `fn` need not be linear in the arrays that it closes over, so JAX differentiates it by those as usual.
+    """
+    closed_jaxpr, out_shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    jaxpr, closed_over = versions.hoist_constants(closed_jaxpr)
     evaluate = versions.as_function(jaxpr)
 
     @jax.custom_jvp
     def call(consts: list[Any], xs: list[Any]) -> list[jax.Array]:
         return evaluate(*consts, *xs)
 
-    def is_zero(tangent: Any) -> bool:
-        return isinstance(tangent, SymbolicZero)
-
     def derivative(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-        (consts, xs), (const_tangents, ts) = primals, tangents
-        out = evaluate(*consts, *(jnp.zeros_like(x) if is_zero(t) else t for x, t in zip(xs, ts)))
-        if moving := [i for i, tangent in enumerate(const_tangents) if not is_zero(tangent)]:
+        consts, xs = primals
+        const_tangents, x_tangents = tangents
+        x_tangents = [jnp.zeros_like(x) if _is_zero(t) else t for x, t in zip(xs, x_tangents)]
+        out_tangents = evaluate(*consts, *x_tangents)
 
-            def of_consts(*changed: Any) -> list[jax.Array]:
-                return evaluate(*versions.replaced(consts, moving, changed), *xs)
+        moving = [i for i, tangent in enumerate(const_tangents) if not _is_zero(tangent)]
+        if moving:
 
-            _, more = jax.jvp(of_consts, [consts[i] for i in moving], [const_tangents[i] for i in moving])
-            out = [a + b for a, b in zip(out, more)]
-        return call(consts, xs), out
+            def evaluate_at(*moved: Any) -> list[jax.Array]:
+                return evaluate(*versions.replaced(consts, moving, moved), *xs)
+
+            moving_consts = [consts[i] for i in moving]
+            moving_tangents = [const_tangents[i] for i in moving]
+            _, from_consts = jax.jvp(evaluate_at, moving_consts, moving_tangents)
+            out_tangents = [a + b for a, b in zip(out_tangents, from_consts)]
+        return call(consts, xs), out_tangents
 
     call.defjvp(derivative, symbolic_zeros=True)
-    return jax.tree.unflatten(jax.tree.structure(shapes), call(consts, jax.tree.leaves(args)))
+    results = call(closed_over, jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(out_shapes), results)

@@ -12,17 +12,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from flaxlap._src import versions
 from flaxlap._src.custom import copies
 from flaxlap._src.custom.copies import Copy
 from flaxlap._src.passes import marker
 
-# Takes a copy of (args, kwargs) that holds jets, and returns as the user's rule does.
+# A rule takes a copy of (args, kwargs) that holds jets, and returns what the user's rule returns.
 Rule = Callable[[Copy], Any]
-# For (the position of a mutable object in a copy, one of its `contents`), the new value.
+# Updates map the position of an object in `Copy.mutables`, and a name in its `contents`, to the new value.
 Updates = dict[tuple[int, str], Any]
 
-# No tracer can hide in these.
+# No tracer can hide inside an object of these types.
 _TRANSPARENT = (jax.Array, np.ndarray, np.generic, np.dtype, int, float, complex, str, bytes)
+# `contents` lists a variable's value under this name, which none of its metadata has.
+_VALUE = ""
 
 
 class _Inexpressible(Exception):
@@ -30,60 +33,101 @@ class _Inexpressible(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slot:
-    """Stands for a tracer, which must not outlive its trace."""
+class _Placeholder:
+    """Stands in a template for a tracer, which must not outlive its trace."""
 
     number: int
 
 
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    """What a traced call returned and what it wrote, as templates.
+
+    The outputs of the equation are the tracers of the result, followed by those of the updates.
+    """
+
+    result: Any
+    updates: Updates
+    result_count: int
+    updates_hold_tracers: bool
+
+
 def _take_tracers(tree: Any) -> tuple[Copy, list[jax.Array]]:
+    """Splits `tree` into its tracers and a template, which is a copy with a placeholder for each."""
     tracers: list[jax.Array] = []
 
     def take(leaf: Any) -> Any:
         if not isinstance(leaf, jax.core.Tracer):
             return leaf
+        placeholder = _Placeholder(len(tracers))
         tracers.append(leaf)
-        return _Slot(len(tracers) - 1)
+        return placeholder
 
-    return Copy(tree, take), tracers
+    template = Copy(tree, take)
+    return template, tracers
 
 
 def _filled(template: Any, values: Sequence[Any]) -> Copy:
-    return Copy(template, lambda leaf: values[leaf.number] if isinstance(leaf, _Slot) else leaf)
+    """Returns a copy of `template` that holds `values` in place of the placeholders."""
+
+    def fill(leaf: Any) -> Any:
+        return values[leaf.number] if isinstance(leaf, _Placeholder) else leaf
+
+    return Copy(template, fill)
 
 
 def contents(mutable: Any) -> dict[str, Any]:
-    """What an NNX object holds, by name; a variable's value is named "". Nothing for a NumPy array."""
+    """Returns what an NNX object holds, by name. The result is empty for a NumPy array."""
     if copies.is_variable(mutable):
-        return {**mutable.get_metadata(), "": mutable.get_raw_value()}
+        return {**mutable.get_metadata(), _VALUE: mutable.get_raw_value()}
     return dict(getattr(mutable, "__dict__", {}))
 
 
-def _watch(copy: Copy) -> Callable[[], Updates]:
-    """Returns a function that tells what has been written into `copy` since."""
-    arguments = copies.fingerprint(copy.tree)
-    before = [contents(x) for x in copy.mutables]
-    prints = [{name: copies.fingerprint(value) for name, value in held.items()} for held in before]
+class _Snapshot:
+    """The state of one mutable object before a call, from which the call's writes can be told."""
 
-    def written() -> Updates:
-        updates: Updates = {}
-        if arguments != copies.fingerprint(copy.tree) or copy.overwritten():
+    def __init__(self, mutable: Any) -> None:
+        self._mutable = mutable
+        self._contents = contents(mutable)
+        self._fingerprints = {name: copies.fingerprint(value) for name, value in self._contents.items()}
+
+    def assignments(self) -> dict[str, Any]:
+        """Returns the values assigned since the snapshot. Any other kind of write is inexpressible."""
+        current = contents(self._mutable)
+        if current.keys() != self._contents.keys():
             raise _Inexpressible
-        for i, mutable in enumerate(copy.mutables):
-            if (now := contents(mutable)).keys() != before[i].keys():
+        assigned = {}
+        for name, value in current.items():
+            if copies.fingerprint(value) == self._fingerprints[name]:
+                continue
+            changed_in_place = value is self._contents[name]
+            is_metadata = name != _VALUE and copies.is_variable(self._mutable)
+            if changed_in_place or is_metadata:
                 raise _Inexpressible
-            for name, value in now.items():
-                if copies.fingerprint(value) != prints[i][name]:
-                    if value is before[i][name] or (name and copies.is_variable(mutable)):
-                        raise _Inexpressible
-                    updates[i, name] = value
-        return updates
+            assigned[name] = value
+        return assigned
 
-    return written
+
+def _call_and_record_writes(fn: Callable[..., Any], arguments: Copy) -> tuple[Any, Updates]:
+    """Calls `fn` on a copy of (args, kwargs). Returns its result, and what it assigned to NNX objects."""
+    fingerprint = copies.fingerprint(arguments.tree)
+    snapshots = [_Snapshot(mutable) for mutable in arguments.mutables]
+
+    args, kwargs = arguments.tree
+    result = fn(*args, **kwargs)
+
+    if fingerprint != copies.fingerprint(arguments.tree) or arguments.overwritten():
+        raise _Inexpressible
+    updates: Updates = {}
+    for position, snapshot in enumerate(snapshots):
+        for name, value in snapshot.assignments().items():
+            updates[position, name] = value
+    return result, updates
 
 
 def _write(mutable: Any, name: str, value: Any) -> None:
-    if name:
+    """Assigns to one of the `contents` of an NNX object."""
+    if name != _VALUE:
         setattr(mutable, name, value)
     elif mutable.ref:
         mutable.get_raw_value()[...] = value
@@ -91,45 +135,73 @@ def _write(mutable: Any, name: str, value: Any) -> None:
         mutable.set_raw_value(value)
 
 
-def marked_call(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], rule: Rule, name: str, path: str = ""
-) -> Any:
-    """fn(*args, **kwargs), with its results and its writes. It has no mark if an equation cannot hold it."""
-    template, tracers = _take_tracers((args, kwargs))
-    if not tracers:
-        return fn(*args, **kwargs)
-    # The mark lives as long as the jaxpr, so it must not hold the originals.
-    given, originals = template.tree, template.originals
-    traced: list[Any] = []
-
-    def pure(*xs: jax.Array) -> list[jax.Array]:
-        copy = _filled(given, xs)
-        written = _watch(copy)
-        made = fn(*copy.tree[0], **copy.tree[1]), written()
-        if not all(isinstance(leaf, _TRANSPARENT) for leaf in copies.leaves(made)):
-            raise _Inexpressible
-        (out, results), (updates, new_state) = map(_take_tracers, made)
-        traced[:] = out.tree, updates.tree, len(results), len(new_state)
-        return results + new_state
-
+def _try_to_trace(pure: Callable[..., list[jax.Array]], tracers: list[jax.Array]) -> versions.Jaxpr | None:
+    """Returns the jaxpr of `pure`, or None if the call has to run without a mark."""
     # An eager call may need concrete values, and Flax lets no trace change a module that it closes over.
     flax_error = getattr(sys.modules.get("flax.errors"), "FlaxError", _Inexpressible)
     try:
-        # Not `pure` itself, which the mark holds: JAX's caches would then keep each other's keys alive.
-        jaxpr = jax.make_jaxpr(lambda *xs: pure(*xs))(*tracers)
+        # The mark holds `pure`. If that were traced itself, JAX's caches would keep each other's keys alive.
+        return jax.make_jaxpr(lambda *xs: pure(*xs))(*tracers)
     except (_Inexpressible, jax.errors.JAXTypeError, jax.errors.JAXIndexError, flax_error):
-        jaxpr = None
+        return None
+
+
+def _results_of_rule(returned: Any, outcome: _Outcome, name: str) -> list[Any]:
+    """Picks from what a rule returned the arrays that stand where the call's result had tracers."""
+    expected_leaves, structure = jax.tree.flatten(outcome.result)
+    leaves = marker.flat_results(returned, structure, name)
+    by_number = {}
+    for expected, leaf in zip(expected_leaves, leaves):
+        if isinstance(expected, _Placeholder):
+            by_number[expected.number] = leaf
+    return [by_number[number] for number in range(outcome.result_count)]
+
+
+def marked_call(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], rule: Rule, name: str, path: str = ""
+) -> Any:
+    """Calls `fn(*args, **kwargs)` under a mark that carries `rule`.
+
+    The results, and the writes to NNX objects, are those of the plain call. A call that an equation cannot
+    hold runs without a mark.
+    """
+    copy, tracers = _take_tracers((args, kwargs))
+    if not tracers:
+        return fn(*args, **kwargs)
+    # The mark lives as long as the jaxpr, and must not hold the originals. The functions below therefore
+    # close over the template alone, and not over `copy`.
+    template = copy.tree
+    latest_outcome: _Outcome | None = None
+
+    def pure(*xs: jax.Array) -> list[jax.Array]:
+        nonlocal latest_outcome
+        result, updates = _call_and_record_writes(fn, _filled(template, xs))
+        if not all(isinstance(leaf, _TRANSPARENT) for leaf in copies.leaves((result, updates))):
+            raise _Inexpressible
+        result_copy, result_tracers = _take_tracers(result)
+        updates_copy, update_tracers = _take_tracers(updates)
+        latest_outcome = _Outcome(
+            result_copy.tree, updates_copy.tree, len(result_tracers), bool(update_tracers)
+        )
+        return result_tracers + update_tracers
+
+    jaxpr = _try_to_trace(pure, tracers)
     if jaxpr is None:
         return fn(*args, **kwargs)
-    out, updates, count, has_state = traced
+    # The equation's outputs follow this trace, whatever a later call of `pure` does.
+    outcome = latest_outcome
+    assert outcome is not None
 
     def flat_rule(varying: Sequence[bool], xs: Sequence[Any]) -> list[Any]:
-        slots, structure = jax.tree.flatten(out)
-        leaves = marker.flat_results(rule(_filled(given, marker.with_jets(varying, xs))), structure, name)
-        results = {slot.number: y for slot, y in zip(slots, leaves) if isinstance(slot, _Slot)}
-        return [results[i] for i in range(count)] + (pure(*xs)[count:] if has_state else [])
+        arguments = _filled(template, marker.with_jets(varying, xs))
+        results = _results_of_rule(rule(arguments), outcome, name)
+        if not outcome.updates_hold_tracers:
+            return results
+        # A rule gives only the result, so the new state comes from the call itself.
+        return results + pure(*xs)[outcome.result_count :]
 
-    flat = marker.bind(jaxpr, tracers, marker.Mark(name, path, flat_rule))
-    for (i, attribute), value in _filled(updates, flat[count:]).tree.items():
-        _write(originals[i], attribute, value)
-    return _filled(out, flat).tree
+    outputs = marker.bind(jaxpr, tracers, marker.Mark(name, path, flat_rule))
+    updates = _filled(outcome.updates, outputs[outcome.result_count :]).tree
+    for (position, attribute), value in updates.items():
+        _write(copy.originals[position], attribute, value)
+    return _filled(outcome.result, outputs).tree

@@ -1,7 +1,11 @@
-"""x[..., features] @ kernel, for a constant matrix and an x that may come in parts."""
+"""The derivatives of x[..., features] @ kernel, for a constant matrix `kernel`.
+
+If x is a concatenation of features, it is kept in blocks, so that each keeps the sparsity of its Jacobian.
+"""
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -27,7 +31,7 @@ from flaxlap._src.algebra.jet import (
 from flaxlap._src.algebra.support import Index, Shape
 from flaxlap._src.algebra.term import Term
 from flaxlap._src.interpret import operands, picking
-from flaxlap._src.interpret.context import Call, Context, Declined
+from flaxlap._src.interpret.context import Call, Context, Declined, Scope
 from flaxlap._src.interpret.contraction import Contraction
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.kernels.dense import dense, dense_under, product
@@ -36,6 +40,7 @@ from flaxlap._src.passes.plan.products import Linear
 
 
 def _times(x: jax.Array, kernel: jax.Array, precision: lax.PrecisionLike, context: Context) -> jax.Array:
+    """Returns x @ kernel. The native product computes it, unless the user asked for another precision."""
     if not is_full(precision):
         return jnp.dot(x, kernel, precision=precision)
     (rows,) = product(context.kernels, rows=x.reshape(-1, len(kernel)), kernel=kernel)
@@ -44,95 +49,164 @@ def _times(x: jax.Array, kernel: jax.Array, precision: lax.PrecisionLike, contex
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Block:
-    """Some of the input features, and their rows of the kernel."""
+    """Some of the input features, and the part of the matrix that multiplies them.
+
+    Attributes:
+        repeat: Applies a gather that repeats the block's rows, if there is one. The gather is moved after
+            the product, so that each row is multiplied only once.
+    """
 
     jet: JetArray
     kernel: jax.Array
     precision: lax.PrecisionLike
     context: Context
-    repeat: Callable[..., Derivatives] | None = None  # a gather of the rows, which comes after the product
+    repeat: Callable[..., Derivatives] | None = None
 
     def derivatives(self, terms: Sequence[Term], with_laplacian: bool) -> Derivatives:
-        """Of the product, from some of the jet's terms. The Laplacian joins one, to read the kernel once."""
-        x, kernels = self.jet, self.context.kernels
-        waiting, laplacian = x.laplacian if with_laplacian else None, None
-        einsum = Einsum.of(
-            (((x.ndim - 1,), (0,)), ((), ())), [x.shape, self.kernel.shape], x.dtype, self.precision
-        )
-        times = functools.partial(_times, kernel=self.kernel, precision=self.precision, context=self.context)
-        total = Jacobian(shape := einsum.shape(einsum.out))
+        """Multiplies some terms of the block's Jacobian by the matrix, and its Laplacian if that is asked."""
+        x = self.jet
+        dimension_numbers = (((x.ndim - 1,), (0,)), ((), ()))
+        einsum = Einsum.of(dimension_numbers, [x.shape, self.kernel.shape], x.dtype, self.precision)
+        shape = einsum.shape(einsum.out)
+
+        jacobian = Jacobian(shape)
+        laplacian = None
+        # The Laplacian is multiplied along with the first term that suits, so that one read of the matrix
+        # serves both.
+        pending = x.laplacian if with_laplacian else None
         for term in Jacobian(x.shape, tuple(terms)).compact().terms:
-            if waiting is not None and self.fills_rows(term, shape[:-1]) and is_accurate(self.precision):
-                data, laplacian = dense_under.get(self.precision, dense)(
-                    kernels,
-                    jacobian=operands.slots_by_rows(term.data, x.shape),
-                    kernel=self.kernel,
-                    laplacian=operands.as_rows(waiting, x.shape),
-                )
-                total += Jacobian.of(shape, [term.with_data(data.reshape(term.width, *shape))])
-                waiting, laplacian = None, laplacian.reshape(shape)
-            elif term.index.shape[-1] == 1 and term.data.shape[-1] == len(self.kernel):
-                total += Jacobian.of(shape, [term.with_data(times(term.data))])
+            if pending is not None and self.fills_rows(term, shape[:-1]) and is_accurate(self.precision):
+                data, laplacian = self._times_with_laplacian(term, pending)
+                jacobian += Jacobian.of(shape, [term.with_data(data.reshape(term.width, *shape))])
+                laplacian = laplacian.reshape(shape)
+                pending = None
+            elif self._is_plain_product(term):
+                jacobian += Jacobian.of(shape, [term.with_data(self._times_kernel(term.data))])
             else:
-                total += Contraction(einsum, kernels).of_term(term, self.kernel)
-        derivatives = total, add(laplacian, linear(times, waiting))
-        return self.repeat(*derivatives) if self.repeat else derivatives
+                jacobian += Contraction(einsum, self.context.kernels).of_term(term, self.kernel)
+        if pending is not None:
+            laplacian = self._times_kernel(pending)
+
+        if self.repeat:
+            return self.repeat(jacobian, laplacian)
+        return jacobian, laplacian
+
+    def _times_kernel(self, x: jax.Array) -> jax.Array:
+        return _times(x, self.kernel, self.precision, self.context)
+
+    def _times_with_laplacian(self, term: Term, laplacian: jax.Array) -> Sequence[jax.Array]:
+        """Multiplies a term's data and the Laplacian in one call. The results have one axis of rows."""
+        dense_op = dense_under.get(self.precision, dense)
+        return dense_op(
+            self.context.kernels,
+            jacobian=operands.slots_by_rows(term.data, self.jet.shape),
+            kernel=self.kernel,
+            laplacian=operands.as_rows(laplacian, self.jet.shape),
+        )
+
+    def _is_plain_product(self, term: Term) -> bool:
+        """Tells whether `term` stores all features, and each of its slots has one direction for them all."""
+        return term.index.shape[-1] == 1 and term.data.shape[-1] == len(self.kernel)
 
     def fills_rows(self, term: Term, rows: Shape) -> bool:
-        """Whether `term` makes a plain matrix product, with a row for each row of the value."""
-        return term.data.shape[1:] == (*rows, len(self.kernel)) and term.index.shape[-1] == 1
+        """Tells whether `term` makes a plain matrix product, and stores every row of the value."""
+        return self._is_plain_product(term) and term.data.shape[1:-1] == rows
 
     def is_worth_padding(self, terms: list[Term], index: Index) -> bool:
-        idle = len(index) - sum(term.width for term in terms)
-        return idle * len(self.kernel) <= tuning.COST_OF_A_PASS * len(index)
+        """Tells whether the work on the slots that `terms` leave empty costs less than a separate pass."""
+        empty_slots = len(index) - sum(term.width for term in terms)
+        return empty_slots * len(self.kernel) <= tuning.COST_OF_A_PASS * len(index)
 
 
-def _repeated(gather: Call, rows: Shape, jacobian: Jacobian, laplacian: MaybeArray) -> Derivatives:
+# This lists some terms of each of some blocks.
+_TermsByBlock = dict[_Block, list[Term]]
+
+
+def _repeat_rows(gather: Call, rows: Shape, jacobian: Jacobian, laplacian: MaybeArray) -> Derivatives:
+    """Applies a gather of rows to the derivatives of a product, and gives the rows the shape `rows`."""
     jacobian, laplacian = picking.gather_derivatives(gather, jacobian, laplacian)
     shape = (*rows, jacobian.shape[-1])
     return jacobian.reshape(shape), linear(lambda lap: lap.reshape(shape), laplacian)
 
 
-def _side_by_side(blocks: Sequence[tuple[Shape, Sequence[Term]]], index: Index, kernels: str) -> jax.Array:
-    """[K, R, all features]: the sum of each block's terms, on `index`."""
-    shape, most = blocks[0][0], max(len(terms) for _, terms in blocks)
-    count, terms = math.prod(shape[:-1]), [term for _, own in blocks for term in own]
-    is_gather = any(
-        term.width > tuning.MAX_SELECTS
-        and not support.is_uniform(support.squeezed(support.locate(index, term.index)))
-        for term in terms
+def _needs_gather(term: Term, index: Index) -> bool:
+    """Tells whether moving `term` onto `index` takes a gather, rather than slices or a few selects."""
+    if term.width <= tuning.MAX_SELECTS:
+        return False
+    slots = support.locate(index, term.index)
+    return not support.is_uniform(support.squeezed(slots))
+
+
+def _source_table(terms_by_block: _TermsByBlock, index: Index, rows: Shape) -> np.ndarray:
+    """Returns table[slot, row, block, term], which says where each summand of `_side_by_side` lies.
+
+    An entry counts through the rows of all slots of all terms, laid end to end. It is DEAD where a term
+    lacks the slot's direction.
+    """
+    row_count = math.prod(rows)
+    most_terms = max(len(terms) for terms in terms_by_block.values())
+    table = np.full((len(index), row_count, len(terms_by_block), most_terms), support.DEAD)
+    start = 0
+    for block_number, terms in enumerate(terms_by_block.values()):
+        for term_number, term in enumerate(terms):
+            slots = support.locate(index, term.index)
+            slots = np.broadcast_to(slots, (len(index), *rows, 1)).reshape(-1, row_count)
+            sources = start + slots * row_count + np.arange(row_count)
+            table[..., block_number, term_number] = np.where(slots == support.DEAD, slots, sources)
+            start += term.width * row_count
+    return table
+
+
+def _side_by_side(terms_by_block: _TermsByBlock, index: Index, kernels: str) -> jax.Array:
+    """Adds up each block's terms on the slots of `index`, and joins the sums as [slots, rows, features]."""
+    shapes = [block.jet.shape for block in terms_by_block]
+    rows = shapes[0][:-1]
+    features = shapes[0][-1]
+    all_terms = list(itertools.chain.from_iterable(terms_by_block.values()))
+    most_terms = max(len(terms) for terms in terms_by_block.values())
+    table_size = len(index) * math.prod(rows) * len(terms_by_block) * most_terms
+
+    # One kernel that sums rows from a table can take the place of the gathers, the sums and the join.
+    by_table = (
+        any(_needs_gather(term, index) for term in all_terms)
+        and all(shape == shapes[0] for shape in shapes)
+        and features >= tuning.MIN_FEATURES
+        and table_size <= tuning.MAX_HOST_TABLE
     )
-    is_alike = all(own == shape for own, _ in blocks) and shape[-1] >= tuning.MIN_FEATURES
-    if not (is_gather and is_alike and len(index) * count * len(blocks) * most <= tuning.MAX_HOST_TABLE):
-        return jnp.concatenate(
-            [operands.slots_by_rows(merge(own, index).data, size) for size, own in blocks], -1
-        )
-    table, start = np.full((len(index), count, len(blocks), most), support.DEAD), 0
-    for i, (_, own) in enumerate(blocks):
-        for j, term in enumerate(own):
-            slots = np.broadcast_to(support.locate(index, term.index), (len(index), *shape[:-1], 1)).reshape(
-                -1, count
-            )
-            table[..., i, j] = np.where(
-                slots == support.DEAD, slots, start + slots * count + np.arange(count)
-            )
-            start += term.width * count
-    rows = jnp.concatenate([term.data.reshape(1, -1, shape[-1]) for term in terms], 1)
-    return picking.summed_rows(rows, 1, table, kernels).reshape(len(index), count, -1)
+    if by_table:
+        table = _source_table(terms_by_block, index, rows)
+        sources = jnp.concatenate([term.data.reshape(1, -1, features) for term in all_terms], 1)
+        sums = picking.summed_rows(sources, 1, table, kernels)
+        return sums.reshape(len(index), math.prod(rows), -1)
+
+    pieces = []
+    for block, terms in terms_by_block.items():
+        merged = merge(terms, index)
+        pieces.append(operands.slots_by_rows(merged.data, block.jet.shape))
+    return jnp.concatenate(pieces, -1)
 
 
 def _as_rows(x: Operand, einsum: Einsum, side: int, labels: MatrixLabels) -> Operand:
-    shape = (*einsum.shape(labels.rows), math.prod(einsum.shape(labels.features)))
-    return rearranged(x, [*map(einsum.labels[side].index, labels.rows + labels.features)], shape)
+    """Lays out the operand on this side of the product as [*rows, features]."""
+    order = [einsum.labels[side].index(label) for label in labels.rows + labels.features]
+    feature_count = math.prod(einsum.shape(labels.features))
+    return rearranged(x, order, (*einsum.shape(labels.rows), feature_count))
 
 
 def _as_kernel(constant: jax.Array, einsum: Einsum, side: int, labels: MatrixLabels) -> jax.Array:
-    ordered = lax.transpose(constant, [*map(einsum.labels[1 - side].index, labels.features + labels.columns)])
-    return ordered.reshape(math.prod(einsum.shape(labels.features)), -1)
+    """Lays out the operand on the other side of the product as [features, columns]."""
+    order = [einsum.labels[1 - side].index(label) for label in labels.features + labels.columns]
+    feature_count = math.prod(einsum.shape(labels.features))
+    return lax.transpose(constant, order).reshape(feature_count, -1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LinearMap:
+    """A product x @ kernel whose value is known, and whose derivatives are computed on request.
+
+    That lets a group fuse the product's derivatives with those of the elementwise steps after it.
+    """
+
     value: jax.Array
     blocks: Sequence[_Block]
     precision: lax.PrecisionLike
@@ -140,69 +214,104 @@ class LinearMap:
 
     @staticmethod
     def of(x: JetArray, constant: jax.Array, einsum: Einsum, side: int, context: Context) -> "LinearMap":
-        """The result has the rows of `einsum.as_matrix(side)`, and all its columns on one axis."""
+        """Makes the product that `einsum` describes, with `x` on this side, as one block.
+
+        The result has the rows of `einsum.as_matrix(side)`, and all its columns on one axis.
+        """
         labels = einsum.as_matrix(side)
-        rows = labels and _as_rows(x, einsum, side, labels)
-        assert labels and is_jet(rows)
-        kernel, precision = _as_kernel(constant, einsum, side, labels), einsum.precision
-        value = _times(rows.value, kernel, precision, context)
-        return LinearMap(value, [_Block(rows, kernel, precision, context)], precision, context)
+        assert labels
+        rows = _as_rows(x, einsum, side, labels)
+        assert is_jet(rows)
+        kernel = _as_kernel(constant, einsum, side, labels)
+        value = _times(rows.value, kernel, einsum.precision, context)
+        block = _Block(rows, kernel, einsum.precision, context)
+        return LinearMap(value, [block], einsum.precision, context)
 
     @staticmethod
     def of_group(call: Call) -> "LinearMap":
-        form, scope, context = call.node.op, call.scope, call.context
+        """Makes the product of a group that has the form `Linear`."""
+        form = call.node.op
         assert isinstance(form, Linear)
-        einsum, side = einsum_of(form.dot), form.dot.operands.index(form.x)
-        constant, precision = scope.value(form.dot.operands[1 - side]), einsum.precision
-        if form.parts[0].origin is form.x:
-            whole = LinearMap.of(scope.jet(form.x), constant, einsum, side, context)
-            value, blocks = whole.value, [*whole.blocks]
+        scope = call.scope
+        einsum = einsum_of(form.dot)
+        side = form.dot.operands.index(form.x)
+        constant = scope.value(form.dot.operands[1 - side])
+
+        is_one_part = form.parts[0].origin is form.x
+        if is_one_part:
+            linear_map = LinearMap.of(scope.jet(form.x), constant, einsum, side, call.context)
         else:
             labels = einsum.as_matrix(side)
             assert labels
-            kernel, blocks, pieces = _as_kernel(constant, einsum, side, labels), [], []
-            for part in form.parts:
-                rows = lax.slice_in_dim(kernel, part.start, part.start + part.shape[-1])
-                pieces.append((scope.value(part.value).reshape(part.shape), rows))
-                if part.gather:
-                    repeat = functools.partial(_repeated, scope.call(part.gather, context), part.shape[:-1])
-                    blocks.append(_Block(scope.jet(part.origin), rows, precision, context, repeat))
-                elif part.value.varies and is_jet(
-                    x := rearranged(scope[part.value], range(part.value.ndim), part.shape)
-                ):
-                    blocks.append(_Block(x, rows, precision, context))
-            if all(part.shape[:-1] == form.x.shape[:-1] for part in form.parts):
-                pieces = [(scope.value(form.x), kernel)]
-            total = functools.reduce(jnp.add, (_times(x, rows, precision, context) for x, rows in pieces))
-            value = jnp.broadcast_to(total, form.dot.results[0].shape)
+            kernel = _as_kernel(constant, einsum, side, labels)
+            linear_map = LinearMap._of_parts(form, kernel, einsum.precision, scope, call.context)
+
         if form.dot.params["out_sharding"] is not None:
-            value = scope.value(form.dot.results[0])
+            # The user's equation gives the value the sharding that was asked for.
+            return dataclasses.replace(linear_map, value=scope.value(form.dot.results[0]))
+        return linear_map
+
+    @staticmethod
+    def _of_parts(
+        form: Linear, kernel: jax.Array, precision: lax.PrecisionLike, scope: Scope, context: Context
+    ) -> "LinearMap":
+        """Makes a block for each part of x that has derivatives."""
+        blocks = []
+        factors = []  # The value is the sum of the products of these pairs.
+        for part in form.parts:
+            part_kernel = lax.slice_in_dim(kernel, part.start, part.start + part.shape[-1])
+            factors.append((scope.value(part.value).reshape(part.shape), part_kernel))
+            if part.gather:
+                gather = scope.call(part.gather, context)
+                repeat = functools.partial(_repeat_rows, gather, part.shape[:-1])
+                blocks.append(_Block(scope.jet(part.origin), part_kernel, precision, context, repeat))
+            elif part.value.varies:
+                x = rearranged(scope[part.value], range(part.value.ndim), part.shape)
+                if is_jet(x):
+                    blocks.append(_Block(x, part_kernel, precision, context))
+
+        # Multiplying part by part saves work on the value only if some part is broadcast along the rows.
+        if all(part.shape[:-1] == form.x.shape[:-1] for part in form.parts):
+            factors = [(scope.value(form.x), kernel)]
+        products = (_times(rows, matrix, precision, context) for rows, matrix in factors)
+        total = functools.reduce(jnp.add, products)
+        value = jnp.broadcast_to(total, form.dot.results[0].shape)
         return LinearMap(value, blocks, precision, context)
 
     def derivatives(self) -> Derivatives:
-        if not isinstance(fused := self.fused(Slopes(self.value)), Declined):
+        """Returns the derivatives of the product itself."""
+        fused = self.fused(Slopes(self.value))
+        if not isinstance(fused, Declined):
             return fused
-        parts = [block.derivatives(block.jet.jacobian.terms, True) for block in self.blocks]
-        return sum((part[0] for part in parts), Jacobian(self.value.shape)), add(*(part[1] for part in parts))
+        parts = [block.derivatives(block.jet.jacobian.terms, with_laplacian=True) for block in self.blocks]
+        jacobians = [jacobian for jacobian, _ in parts]
+        laplacians = [laplacian for _, laplacian in parts]
+        return sum(jacobians, Jacobian(self.value.shape)), add(*laplacians)
 
     def fused(
         self, slopes: Slopes, residual: Term | None = None, scale: MaybeArray = None
     ) -> Derivatives | Declined:
-        """The derivatives of an elementwise function of the product, plus `scale` times `residual`."""
-        shape, blocks = self.value.shape, self.blocks
+        """Returns the derivatives of an elementwise function of the product, plus `scale` times `residual`.
+
+        One call of the dense kernel multiplies the heavy terms, which are those that store every row. The
+        light terms are multiplied apart, which costs less, and the kernel adds their products as an offset.
+        """
+        shape = self.value.shape
         if not is_accurate(self.precision):
             return Declined(f"the product has the precision {self.precision}")
-        if any(block.repeat for block in blocks):
+        if any(block.repeat for block in self.blocks):
             return Declined("the rows are multiplied before a gather repeats them")
-        terms = {block: block.jet.jacobian.terms for block in blocks}
-        heavy = {b: full for b in blocks if (full := [t for t in terms[b] if b.fills_rows(t, shape[:-1])])}
-        if heavy:
-            index = support.union(
-                [support.union_along(t.index, [len(shape) - 1]) for b in blocks for t in terms[b]]
-            )
-            heavy = {block: full for block, full in heavy.items() if block.is_worth_padding(full, index)}
-        if not heavy or (slopes.first is None and any(heavy.get(b) != [*terms[b]] for b in blocks)):
-            return Declined("the Jacobian is sparse or shared between rows, which costs less")
+
+        too_sparse = Declined("the Jacobian is sparse or shared between rows, which costs less")
+        candidates = self._terms_that_fill_rows()
+        if not candidates:
+            return too_sparse
+        index = self._covering_index()
+        heavy = {block: terms for block, terms in candidates.items() if block.is_worth_padding(terms, index)}
+        # With no function to apply, there is no gain in adding the light terms to the heavy ones.
+        if not heavy or (slopes.first is None and not self._is_everything(heavy)):
+            return too_sparse
+
         if residual and not support.same(residual.index, index):
             return Declined("the skip connection depends on other inputs than the branch")
         activation = (
@@ -211,33 +320,83 @@ class LinearMap:
         if activation is None:
             return Declined("the weights are sparse or of low rank")
 
-        main, *sides = sorted(heavy, key=lambda block: -len(block.kernel))
-        padded = lambda own: _side_by_side(
-            [(b.jet.shape, heavy[b]) for b in own], index, self.context.kernels
-        )
-        light = [
-            b.derivatives([t for t in terms[b] if t not in heavy.get(b, ())], b is not main) for b in blocks
-        ]
-        jacobian, laplacian = dense_under.get(self.precision, dense)(
+        product_operands = self._dense_operands(heavy, index)
+        dense_op = dense_under.get(self.precision, dense)
+        data, laplacian = dense_op(
             self.context.kernels,
-            jacobian=padded([main]),
-            kernel=main.kernel,
-            laplacian=operands.as_rows(main.jet.laplacian, main.jet.shape),
-            side_jacobian=padded(sides) if sides else None,
-            side_kernel=jnp.concatenate([block.kernel for block in sides]) if sides else None,
-            jacobian_offset=self._offset([term for part in light for term in part[0].terms], index),
-            laplacian_offset=operands.as_rows(add(*(part[1] for part in light)), shape),
+            **product_operands,
             residual=None if residual is None else operands.slots_by_rows(residual.data, shape),
             residual_scale=scale,
             **activation,
         )
-        curved = "second" in activation or any(block.jet.laplacian is not None for block in blocks)
-        term = Term(jacobian.reshape(len(index), *shape), index)
-        return Jacobian.of(shape, [term]), laplacian.reshape(shape) if curved else None
+        jacobian = Jacobian.of(shape, [Term(data.reshape(len(index), *shape), index)])
+        has_laplacian = "second" in activation or any(
+            block.jet.laplacian is not None for block in self.blocks
+        )
+        return jacobian, laplacian.reshape(shape) if has_laplacian else None
 
-    def _offset(self, terms: list[Term], index: Index) -> MaybeArray:
+    def _terms_that_fill_rows(self) -> _TermsByBlock:
+        """Returns the terms that the dense kernel could multiply. Blocks that have none are left out."""
+        rows = self.value.shape[:-1]
+        found = {}
+        for block in self.blocks:
+            terms = [term for term in block.jet.jacobian.terms if block.fills_rows(term, rows)]
+            if terms:
+                found[block] = terms
+        return found
+
+    def _is_everything(self, terms_by_block: _TermsByBlock) -> bool:
+        """Tells whether every block is listed, with all of its terms."""
+        return all(terms_by_block.get(block) == list(block.jet.jacobian.terms) for block in self.blocks)
+
+    def _covering_index(self) -> Index:
+        """Returns an index that covers the terms of all blocks, and does not change along the features."""
+        feature_axis = self.value.ndim - 1
+        indices = []
+        for block in self.blocks:
+            for term in block.jet.jacobian.terms:
+                indices.append(support.union_along(term.index, [feature_axis]))
+        return support.union(indices)
+
+    def _dense_operands(self, heavy: _TermsByBlock, index: Index) -> dict[str, MaybeArray]:
+        """Returns those operands of the dense kernel that describe the product.
+
+        The kernel has two inputs. The block with the most features is the main one, so that it is not
+        copied, and the other heavy blocks are joined into the side input.
+        """
+        kernels = self.context.kernels
+        main, *sides = sorted(heavy, key=lambda block: -len(block.kernel))
+
+        # The kernel multiplies the main block's Laplacian. Those of all other blocks go into the offset.
+        light_terms: list[Term] = []
+        light_laplacians = []
+        for block in self.blocks:
+            terms = [term for term in block.jet.jacobian.terms if term not in heavy.get(block, ())]
+            jacobian, laplacian = block.derivatives(terms, with_laplacian=block is not main)
+            light_terms += jacobian.terms
+            light_laplacians.append(laplacian)
+
+        arrays: dict[str, MaybeArray] = {
+            "jacobian": _side_by_side({main: heavy[main]}, index, kernels),
+            "kernel": main.kernel,
+            "laplacian": operands.as_rows(main.jet.laplacian, main.jet.shape),
+            "side_jacobian": None,
+            "side_kernel": None,
+        }
+        if sides:
+            arrays["side_jacobian"] = _side_by_side({block: heavy[block] for block in sides}, index, kernels)
+            arrays["side_kernel"] = jnp.concatenate([block.kernel for block in sides])
+        arrays["jacobian_offset"] = self._jacobian_offset(light_terms, index)
+        arrays["laplacian_offset"] = operands.as_rows(add(*light_laplacians), self.value.shape)
+        return arrays
+
+    def _jacobian_offset(self, terms: list[Term], index: Index) -> MaybeArray:
+        """Returns the sum of `terms` as the kernel's operand. It has only one row if all rows are alike."""
         if not terms:
             return None
-        data, shape = merge(terms, index).data, self.value.shape
-        is_shared = math.prod(data.shape[1:-1]) == 1
-        return operands.slots_by_rows(data, (1,) * (len(shape) - 1) + shape[-1:] if is_shared else shape)
+        data = merge(terms, index).data
+        shape = self.value.shape
+        rows_are_alike = math.prod(data.shape[1:-1]) == 1
+        if rows_are_alike:
+            shape = (1,) * (len(shape) - 1) + shape[-1:]
+        return operands.slots_by_rows(data, shape)

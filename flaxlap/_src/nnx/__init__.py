@@ -1,1 +1,4 @@
-"""Flax NNX: the interceptor and the layer rules. Only `layers` and `stock_rules` import NNX as they load."""
+"""The support for Flax NNX: layers, their rules, and the interceptor that marks their calls.
+
+Only `layers` and `stock_rules` import NNX as they load.
+"""

@@ -12,28 +12,40 @@ from flaxlap._src.nnx.registry import rule_of
 _M = TypeVar("_M")
 
 
-def _by_rule(copy: copies.Copy) -> Any:
-    (layer, *args), kwargs = copy.tree
+def _call_rule(arguments: copies.Copy) -> Any:
+    """Calls the rule of the layer that is the first argument. Returns `NotImplemented` if none applies."""
+    args, kwargs = arguments.tree
+    layer = args[0]
     rule = rule_of(type(layer), vars(layer))
-    # A rule takes the layer's state as constant.
-    if rule is None or any(map(jets.is_jet, copies.leaves([*map(contents, copy.mutables)]))):
+    if rule is None:
         return NotImplemented
-    return rule(layer, *args, **kwargs)
+    # A rule takes the layer's state as constant, so it would be wrong for state that depends on the input.
+    state = [contents(mutable) for mutable in arguments.mutables]
+    if any(jets.is_jet(leaf) for leaf in copies.leaves(state)):
+        return NotImplemented
+    return rule(*args, **kwargs)
 
 
 def _marked_call(intercepted: Any, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Handles each call of an intercepted layer. Users' pickles hold this function's name."""
     layer = subclassing.unintercepted(intercepted)
-    if rule_of(type(layer), vars(layer)) is None:  # the class was patched since
+    if rule_of(type(layer), vars(layer)) is None:
+        # The class has been patched since the layer was intercepted.
         return layer(*args, **kwargs)
-    return marked_call(operator.call, (layer, *args), kwargs, _by_rule, type(layer).__name__, path)
+    return marked_call(operator.call, (layer, *args), kwargs, _call_rule, type(layer).__name__, path)
+
+
+def _has_rule(layer_type: type) -> bool:
+    return rule_of(layer_type) is not None
 
 
 def intercept_in_place(root: Any) -> None:
-    subclassing.install(root, _marked_call, lambda layer_type: rule_of(layer_type) is not None)
+    """Changes each layer under `root` that has a rule, so that its calls are marked."""
+    subclassing.install(root, _marked_call, _has_rule)
 
 
 def intercept(model: _M) -> _M:
-    """A copy of an NNX model whose layers use their Laplacian rules wherever it is called from.
+    """Returns a copy of an NNX model whose layers use their Laplacian rules wherever it is called from.
 
     The copy has the same outputs, gradients, state updates and `nnx.state` tree, and `isinstance` holds
     for each layer. It is needed only for a model that the differentiated function closes over.
@@ -45,13 +57,15 @@ def intercept(model: _M) -> _M:
         >>> flaxlap.forward_laplacian(lambda x: jnp.tanh(model(x)))(jnp.ones(3)).jacobian.shape
         (1, 3)
     """
-    if not any(map(copies.is_module, copies.leaves(model))):
+    if not any(copies.is_module(leaf) for leaf in copies.leaves(model)):
         raise errors.ArgumentTypeError(
             f"`intercept` got a {type(model).__name__} at {errors.source_line()}, which is not an "
             "`nnx.Module`. Other models and plain functions go to `forward_laplacian` as they are."
         )
     from flax import nnx
 
-    copy = copies.Copy(nnx.clone(model, graph=True), plain=False).tree
+    clone = nnx.clone(model, graph=True)
+    # The clone still shares NumPy arrays and static containers with the model.
+    copy = copies.Copy(clone, plain=False).tree
     intercept_in_place(copy)
     return copy

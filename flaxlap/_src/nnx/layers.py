@@ -14,9 +14,9 @@ class PairBiasAttention(nnx.Module):
     """Multi-head self-attention over particles, whose scores get a learned bias from features of pairs.
 
     Args:
-        num_heads: H. It divides `features`.
-        features: Of each particle, in and out.
-        pair_features: Of each pair.
+        num_heads: The number of heads. It must divide `features`.
+        features: The number of features of each particle, in the input and in the result.
+        pair_features: The number of features of each pair.
 
     Example:
         >>> import flaxlap, jax.numpy as jnp
@@ -45,20 +45,29 @@ class PairBiasAttention(nnx.Module):
         self.query = linear(features, features)
         self.value = linear(features, features)
         self.out = linear(features, features)
-        # A bias of these two would shift all scores of a query alike, and so do nothing.
+        # A bias in either of these two would shift all scores of a query alike, and so do nothing.
         self.key = linear(features, features, use_bias=False)
         self.pair = linear(pair_features, num_heads, use_bias=False)
 
     def __call__(self, x: jax.Array, pairs: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
-        """For x[..., N, features] and pairs[..., N, N, pair_features]; `mask` is as for `attention`."""
-        heads = (*x.shape[:-1], self.num_heads, -1)
-        query, key, value = (layer(x).reshape(heads) for layer in (self.query, self.key, self.value))
+        """Lets each particle attend to all of them.
+
+        Args:
+            x: An array of shape `[..., N, features]`.
+            pairs: An array of shape `[..., N, N, pair_features]`.
+            mask: The same as for `attention`.
+        """
+        shape_by_head = (*x.shape[:-1], self.num_heads, -1)
+        query = self.query(x).reshape(shape_by_head)
+        key = self.key(x).reshape(shape_by_head)
+        value = self.value(x).reshape(shape_by_head)
         bias = jnp.moveaxis(self.pair(pairs), -1, -3)
-        return self.out(attention(query, key, value, bias, mask).reshape(x.shape))
+        attended = attention(query, key, value, bias, mask)
+        return self.out(attended.reshape(x.shape))
 
 
 class Merge(nnx.Module):
-    """`merge` with a learned tensor, for a and b of shape `[..., groups, rank]`.
+    """Applies `merge` with a learned tensor to a and b of shape `[..., groups, rank]`.
 
     Example:
         >>> import flaxlap, jax.numpy as jnp
@@ -71,15 +80,15 @@ class Merge(nnx.Module):
     def __init__(
         self, groups: int, rank: int, *, param_dtype: jax.typing.DTypeLike = jnp.float32, rngs: nnx.Rngs
     ) -> None:
-        # Inputs of unit variance give outputs of unit variance.
-        self.tensor = nnx.Param(
-            jax.random.normal(rngs.params(), (groups, rank, rank, rank), param_dtype) / rank
-        )
+        entries = jax.random.normal(rngs.params(), (groups, rank, rank, rank), param_dtype)
+        # At this scale, inputs of unit variance give outputs of unit variance.
+        self.tensor = nnx.Param(entries / rank)
 
     def __call__(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return merge(self.tensor[...], a, b)
 
 
 # Pickles name the public path. Doctest then has to be told that the examples are here.
-PairBiasAttention.__module__ = Merge.__module__ = "flaxlap.nn"
+PairBiasAttention.__module__ = "flaxlap.nn"
+Merge.__module__ = "flaxlap.nn"
 __test__ = {"PairBiasAttention": PairBiasAttention, "Merge": Merge}

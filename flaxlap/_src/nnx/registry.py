@@ -1,24 +1,27 @@
-"""Which rule a layer has. A rule holds only for the code that it was written against."""
+"""Finds the rule of a layer. A rule holds only for the code that it was written against."""
 
 import inspect
-from collections.abc import Callable, Collection
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from flaxlap._src import errors
 from flaxlap._src.custom import copies
 
 LayerRule = Callable[..., Any]
-# For each name, every definition along the class's bases, since `super()` reaches them all.
+# Members map each name to all of its definitions along a class's bases, since `super()` reaches them all.
 Members = dict[str, list[object]]
 _R = TypeVar("_R", bound=LayerRule)
 
+# Each user's rule is stored with the members that its class had when the rule was registered.
 _registered: dict[type, tuple[LayerRule, Members]] = {}
-# Python and Flax set members with these prefixes on every class. Of them, a call uses only `_CALLED`.
+# Python and Flax set members with these prefixes on every class. A call uses only those in `_CALLED`.
 _BOOKKEEPING = ("__", "_abc_", "_pytree__")
 _CALLED = ("__call__", "__getattr__", "__getattribute__")
 
 
 def _members(layer_type: type) -> Members:
+    """Collects the members of a class that can take part in a call of a layer."""
     members: Members = {name: [] for name in _CALLED}
     for base in layer_type.__mro__:
         for name, member in vars(base).items():
@@ -56,7 +59,7 @@ def register_layer_rule(layer_type: type) -> Callable[[_R], _R]:
         )
 
     def register(rule: _R) -> _R:
-        _registered[layer_type] = rule, _members(layer_type)
+        _registered[layer_type] = (rule, _members(layer_type))
         return rule
 
     return register
@@ -67,19 +70,38 @@ def _is_method(member: object, name: str) -> bool:
     return inspect.isfunction(member) and member.__qualname__.endswith(f".{name}")
 
 
-def rule_of(layer_type: type, attributes: Collection[str] = ()) -> LayerRule | None:
-    """The rule for a layer of this class, with these instance attributes, as the class is now."""
+def _are_same_objects(found: Sequence[object], expected: Sequence[object]) -> bool:
+    return len(found) == len(expected) and all(map(operator.is_, found, expected))
+
+
+def _nearest_rule(layer_type: type) -> tuple[LayerRule, Members] | None:
+    """Returns the rule of the first class along the bases that has one, and the members that it expects."""
     from flaxlap._src.nnx import stock_rules
 
-    owner = next((b for b in layer_type.__mro__ if b in _registered or b in stock_rules.RULES), None)
-    if owner is None:
+    for base in layer_type.__mro__:
+        if base in _registered:
+            return _registered[base]
+        if base in stock_rules.RULES:
+            # Stock rules load late, perhaps while the class is patched, so no record of its members could
+            # be trusted. Each of them checks for itself whether the code is Flax's.
+            return stock_rules.RULES[base], _members(base)
+    return None
+
+
+def rule_of(layer_type: type, attributes: Collection[str] = ()) -> LayerRule | None:
+    """Returns the rule for a layer of this class, whose instance has attributes of these names.
+
+    There is none if a subclass, a patch or an attribute now replaces a member that the rule expects.
+    """
+    nearest = _nearest_rule(layer_type)
+    if nearest is None:
         return None
-    # A stock rule loads late, perhaps under a patch, so it tells for itself whether the code is Flax's.
-    rule, expected = _registered.get(owner) or (stock_rules.RULES[owner], _members(owner))
-    found = _members(layer_type)
-    for name, definitions in expected.items():
-        if [*map(id, found.get(name, ()))] != [*map(id, definitions)]:
+    rule, expected_members = nearest
+    members = _members(layer_type)
+    for name, expected in expected_members.items():
+        if not _are_same_objects(members.get(name, ()), expected):
             return None
-        if name in attributes and any(_is_method(member, name) for member in definitions):
+        hides_method = name in attributes and any(_is_method(member, name) for member in expected)
+        if hides_method:
             return None
     return rule

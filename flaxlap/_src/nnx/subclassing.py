@@ -9,15 +9,20 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-# (layer, its path, args, kwargs) -> result. `original_class(layer).__call__` is the call being replaced.
+# A handler takes a layer, its path, and the args and kwargs of a call, and returns the call's result. It
+# runs in place of `original_class(layer).__call__`.
 Handler = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]
 
+# An intercepted layer keeps its `_Label` in this attribute.
 _PATH = "_flaxlap_path"
 _lock = threading.Lock()
 
 
 class _Label:
-    """A path for messages. All labels are equal, so that sibling layers keep equal graph definitions."""
+    """Holds a layer's path in its model, for messages.
+
+    All labels are equal, so that sibling layers keep equal graph definitions.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -30,60 +35,85 @@ class _Label:
 
 
 def original_class(layer: Any) -> type:
+    """Returns the class that the layer had before it was intercepted, if it ever was."""
     return vars(type(layer)).get("_flaxlap_original", type(layer))
 
 
 def unintercepted(layer: Any) -> Any:
-    """The same layer under its own class: a write to either is a write to both."""
+    """Returns a twin of the layer that has the original class. A write to either is a write to both."""
     twin: object = object.__new__(original_class(layer))
     object.__setattr__(twin, "__dict__", vars(layer))
     return twin
 
 
 def _blank(base: type, handler: Handler) -> Any:
+    """Makes an intercepted layer without attributes, for pickle to fill. Users' pickles hold this name."""
     return object.__new__(_subclass(base, handler))
 
 
 @functools.cache
 def _metaclass(base: type) -> type:
-    """Lets a subclass be pickled, as part of a graph definition, though no module holds it by name."""
+    """Returns a metaclass whose classes can be pickled, though no module holds them by name.
+
+    A layer's class is pickled as part of a graph definition.
+    """
+
+    def reduce_class(cls: type) -> tuple[Any, ...]:
+        return _subclass, (cls.__base__, vars(cls)["_flaxlap_handler"])
+
     metaclass: type = type(base.__name__, (base,), {})
-    copyreg.pickle(metaclass, lambda cls: (_subclass, (cls.__base__, vars(cls)["_flaxlap_handler"])))
+    copyreg.pickle(metaclass, reduce_class)
     return metaclass
 
 
 @functools.cache
 def _make_subclass(base: type, handler: Handler) -> type:
+    """Makes a subclass that has the name of `base`, and sends each call to `handler`."""
+
     @functools.wraps(base.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         label = vars(self).get(_PATH)
-        return handler(self, label.text if label else "", args, kwargs)
+        path = label.text if label else ""
+        return handler(self, path, args, kwargs)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce_layer(self: Any, protocol: int) -> tuple[Any, ...]:
         return _blank, (base, handler), self.__getstate__()
 
-    members: dict[str, object] = {"__call__": call, "__reduce_ex__": reduce}
-    members |= {"_flaxlap_original": base, "_flaxlap_handler": handler}
-    members |= {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    members = {
+        "__call__": call,
+        "__reduce_ex__": reduce_layer,
+        "_flaxlap_original": base,
+        "_flaxlap_handler": handler,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+    }
     is_pytree = getattr(base, "_pytree__is_pytree", True)
-    return _metaclass(type(base))(base.__name__, (base,), members, pytree=is_pytree)
+    metaclass = _metaclass(type(base))
+    return metaclass(base.__name__, (base,), members, pytree=is_pytree)
 
 
 def _subclass(base: type, handler: Handler) -> type:
+    """Returns the one subclass of `base` for this handler. Users' pickles hold this name."""
+    # Without the lock, two threads could both miss the cache, and make a class each.
     with _lock:
         return _make_subclass(base, handler)
 
 
 def install(root: Any, handler: Handler, selects: Callable[[type], bool]) -> None:
-    """Sends the calls of the selected modules under `root` to `handler`. Changes them in place."""
+    """Sends the calls of the selected modules under `root` to `handler`, by changing them in place."""
     from flax import nnx
 
     for path, node in nnx.iter_graph(root, graph=True):
-        if isinstance(node, nnx.Module) and selects(original_class(node)):
-            object.__setattr__(node, "__class__", _subclass(original_class(node), handler))
-            setattr(node, _PATH, _Label("/".join(map(str, path))))
+        if not isinstance(node, nnx.Module):
+            continue
+        base = original_class(node)
+        if selects(base):
+            object.__setattr__(node, "__class__", _subclass(base, handler))
+            label = _Label("/".join(str(key) for key in path))
+            setattr(node, _PATH, label)
 
 
 def restore(layer: Any) -> None:
-    """Gives one module its own class back. The modules inside it stay as they are."""
+    """Gives one module its original class back. The modules inside it stay as they are."""
     object.__setattr__(layer, "__class__", original_class(layer))

@@ -1,4 +1,4 @@
-"""Sums, and the reductions that are weighted sums of derivatives."""
+"""The rules of sums, and of the reductions whose derivatives are weighted sums."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,14 +10,18 @@ from flaxlap._src.rules.shapes import with_jacobian
 
 @rule_for("reduce_sum")
 def summation(call: Call) -> Result:
-    return with_jacobian(call, call.jets[0].jacobian.sum(call.params["axes"]))
+    jacobian = call.jets[0].jacobian.sum(call.params["axes"])
+    return with_jacobian(call, jacobian)
 
 
 @rule_for("reduce_max", "reduce_min")
 def extremum(call: Call) -> Result:
-    """The winner's derivatives. Tied winners share, as in JAX's own rule."""
-    value, (x,), axes = call.primal(), call.jets, call.params["axes"]
+    """Takes the derivatives of the largest or smallest element. Ties are averaged, as in JAX's rule."""
+    (x,) = call.jets
+    axes = call.params["axes"]
+    value = call.primal()
     wins = (x.value == lax.expand_dims(value, axes)).astype(x.dtype)
     share = wins / jnp.sum(wins, axes, keepdims=True)
     laplacian = linear(lambda lap: jnp.sum(lap * share, axes), x.laplacian)
-    return JetArray.of(value, x.jacobian.scale(share).sum(axes), laplacian)
+    jacobian = x.jacobian.scale(share).sum(axes)
+    return JetArray.of(value, jacobian, laplacian)

@@ -11,6 +11,51 @@ from jax.flatten_util import ravel_pytree
 from flaxlap._src import errors
 from flaxlap._src.transform import arguments, laplacian
 
+# The rules are checked along a polynomial of this many parameters.
+_PARAMETERS = 3
+# A mismatch in each part of a jet points to this part of a rule.
+_SUSPECTS = {"value": "value", "jacobian": "first derivative", "laplacian": "second derivative"}
+
+
+def _nested_autodiff(fn: Callable[[jax.Array], Any], point: jax.Array) -> tuple[Any, Any, Any]:
+    """Returns the value, the Jacobian and the Hessian of `fn`, as JAX computes them."""
+    with jax.default_matmul_precision("highest"):
+        try:
+            value = jax.jit(fn)(point)
+            jacobian = jax.jit(jax.jacfwd(fn))(point)
+            hessian = jax.jit(jax.jacfwd(jax.jacfwd(fn)))(point)
+        except (NotImplementedError, TypeError, ValueError) as cause:
+            raise errors.UnsupportedError(
+                f"JAX cannot differentiate the function given to `check_rule` at {errors.source_line()} "
+                f"({str(cause).splitlines()[0]}). Pass a differentiable equivalent as `reference`."
+            ) from cause
+    return value, jacobian, hessian
+
+
+def _largest_entry(array: Any) -> float:
+    return np.abs(array).max(initial=0)
+
+
+def _compare(found: laplacian.Jet, expected: laplacian.Jet, rtol: float | None, label: str) -> None:
+    """Raises an error if two jets of a list of results differ. `label` names the weights for the message."""
+    for part, found_arrays, expected_arrays in zip(expected._fields, found, expected):
+        for number, (ours, theirs) in enumerate(zip(found_arrays, expected_arrays, strict=True)):
+            allowed = float(jnp.finfo(ours.dtype).eps) ** 0.55 if rtol is None else rtol
+            # Both derivatives count towards the scale, since a part may be zero but for rounding.
+            scale = max(
+                _largest_entry(expected.jacobian[number]),
+                _largest_entry(expected.laplacian[number]),
+                _largest_entry(theirs),
+            )
+            error = _largest_entry(np.asarray(ours) - theirs)
+            is_close = error <= allowed * scale  # This is false for a NaN.
+            if not is_close:
+                raise errors.RuleMismatchError(
+                    f"The {part} of result {number} is off by {error:.3g}, against a scale of "
+                    f"{scale:.3g}, with {label} at {errors.source_line()}. Check the rule's "
+                    f"{_SUSPECTS[part]}."
+                )
+
 
 def check_rule(
     fn: Callable[..., Any],
@@ -43,42 +88,29 @@ def check_rule(
     arguments.check_options(fn, argnums, "auto")
     positions = arguments.positions(argnums, args)
     start, unravel = ravel_pytree([args[i] for i in positions])
-    rng, directions = np.random.default_rng(0), 3
-    slope, bend = (jnp.asarray(rng.normal(size=(start.size, directions)), start.dtype) for _ in range(2))
+    rng = np.random.default_rng(0)
+    slope = jnp.asarray(rng.normal(size=(start.size, _PARAMETERS)), start.dtype)
+    bend = jnp.asarray(rng.normal(size=(start.size, _PARAMETERS)), start.dtype)
 
-    def along_curve(function: Callable[..., Any]) -> Callable[[jax.Array], Any]:
-        def of_parameter(z: jax.Array) -> Any:
-            moved = dict(zip(positions, unravel(start + slope @ z + bend @ (z * z))))
-            out = arguments.call_on_copies(function, [moved.get(i, arg) for i, arg in enumerate(args)], {})
-            return [y for y in jax.tree.leaves(out) if jnp.issubdtype(jnp.result_type(y), jnp.inexact)]
+    def along_polynomial(function: Callable[..., Any]) -> Callable[[jax.Array], Any]:
+        """Feeds `function` a quadratic polynomial that passes through `args` at zero."""
 
-        return of_parameter
+        def of_parameters(z: jax.Array) -> Any:
+            point = start + slope @ z + bend @ (z * z)
+            moved = dict(zip(positions, unravel(point)))
+            moved_args = [moved.get(position, arg) for position, arg in enumerate(args)]
+            results = jax.tree.leaves(arguments.call_on_copies(function, moved_args, {}))
+            return [y for y in results if jnp.issubdtype(jnp.result_type(y), jnp.inexact)]
 
-    plain, zero = along_curve(reference or fn), jnp.zeros(directions, start.dtype)
-    with jax.default_matmul_precision("highest"):
-        try:
-            value, jacobian, hessian = (
-                jax.jit(f)(zero) for f in (plain, jax.jacfwd(plain), jax.jacfwd(jax.jacfwd(plain)))
-            )
-        except (NotImplementedError, TypeError, ValueError) as cause:
-            raise errors.UnsupportedError(
-                f"JAX cannot differentiate the function given to `check_rule` at {errors.source_line()} "
-                f"({str(cause).splitlines()[0]}). Pass a differentiable equivalent as `reference`."
-            ) from cause
-    for label, weights in (("W = I", None), ("a full W", rng.normal(size=(directions, directions)))):
-        matrix = np.eye(directions) if weights is None else weights
-        expected = laplacian.Jet(
-            value, jacobian, [np.einsum("...ab,ab", np.asarray(h), matrix) for h in hessian]
-        )
-        found = jax.jit(laplacian.forward_laplacian(along_curve(fn), weights=weights))(zero)
-        for part, ours, theirs in zip(expected._fields, found, expected):
-            for number, (a, b) in enumerate(zip(ours, theirs, strict=True)):
-                allowed = float(jnp.finfo(a.dtype).eps) ** 0.55 if rtol is None else rtol
-                scale = max(np.abs(side[number]).max(initial=0) for side in expected[1:] + (theirs,))
-                error = np.abs(np.asarray(a) - b).max(initial=0)
-                if not error <= allowed * scale:
-                    raise errors.RuleMismatchError(
-                        f"The {part} of result {number} is off by {error:.3g}, against a scale of "
-                        f"{scale:.3g}, with {label} at {errors.source_line()}. Check the rule's "
-                        + {"value": "value.", "jacobian": "first derivative."}.get(part, "second derivative.")
-                    )
+        return of_parameters
+
+    zero = jnp.zeros(_PARAMETERS, start.dtype)
+    values, jacobians, hessians = _nested_autodiff(along_polynomial(reference or fn), zero)
+    full_weights = rng.normal(size=(_PARAMETERS, _PARAMETERS))
+    for label, weights in (("W = I", None), ("a full W", full_weights)):
+        matrix = np.eye(_PARAMETERS) if weights is None else weights
+        laplacians = [np.einsum("...ab,ab", np.asarray(hessian), matrix) for hessian in hessians]
+        expected = laplacian.Jet(values, jacobians, laplacians)
+        by_rules = laplacian.forward_laplacian(along_polynomial(fn), weights=weights)
+        found = jax.jit(by_rules)(zero)
+        _compare(found, expected, rtol, label)

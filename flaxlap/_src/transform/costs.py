@@ -12,12 +12,16 @@ from flaxlap._src.chunking.sample_program import size_in_bytes
 from flaxlap._src.ir import families
 from flaxlap._src.kernels.runtime.op import kernel_p
 
+# These primitives are counted as writing nothing.
 _VIEWS = ("broadcast_in_dim", "optimization_barrier", "reshape", "squeeze", "stop_gradient")
+# This matches `Step.scope`, the name scope under which the interpreter runs a step.
 _SCOPE = re.compile(r"flaxlap_step_\d+")
 
 
 @dataclasses.dataclass
 class Cost:
+    """The floating-point operations of a step, the bytes that it writes, and the kernels that it uses."""
+
     operations: int = 0
     bytes: int = 0
     kernels: set[str] = dataclasses.field(default_factory=set)
@@ -28,50 +32,77 @@ def _elements(var: versions.Atom) -> int:
 
 
 def _operations(eqn: versions.Equation) -> int:
-    name, out = eqn.primitive.name, sum(map(_elements, eqn.outvars))
+    """Estimates the floating-point operations of one equation. A multiply-add counts as two."""
+    name = eqn.primitive.name
+    result_size = sum(_elements(var) for var in eqn.outvars)
     if name == "dot_general":
-        return (
-            2
-            * out
-            * math.prod(eqn.invars[0].aval.shape[axis] for axis in eqn.params["dimension_numbers"][0][0])
-        )
+        summed_axes, _ = eqn.params["dimension_numbers"]
+        left_shape = eqn.invars[0].aval.shape
+        summands = math.prod(left_shape[axis] for axis in summed_axes[0])
+        return 2 * result_size * summands
     if name == "conv_general_dilated":
-        features = eqn.invars[1].aval.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
-        return 2 * out * _elements(eqn.invars[1]) // max(1, features)
+        kernel = eqn.invars[1]
+        out_feature_axis = eqn.params["dimension_numbers"].rhs_spec[0]
+        out_features = kernel.aval.shape[out_feature_axis]
+        return 2 * result_size * _elements(kernel) // max(1, out_features)
     if name in families.MATRIX:
-        return 2 * out * eqn.invars[0].aval.shape[-1]
-    if name in families.REDUCTIONS | families.CUMULATIVE:
+        matrix_size = eqn.invars[0].aval.shape[-1]
+        return 2 * result_size * matrix_size
+    if name in families.REDUCTIONS or name in families.CUMULATIVE:
         return _elements(eqn.invars[0])
-    return out if name in families.POINTWISE else 0
+    if name in families.POINTWISE:
+        return result_size
+    return 0
 
 
 def _platform() -> str:
+    """Returns the default device's platform, with "cuda" for a GPU of NVIDIA's."""
     device = jax.devices()[0]
-    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+    if "cuda" in device.client.platform_version.lower():
+        return "cuda"
+    return device.platform
 
 
-def _add(costs: dict[str, Cost], jaxpr: versions.Jaxpr, scope: str, repeats: int) -> None:
-    for eqn in versions.prune(versions.hoist_constants(jaxpr)[0]).jaxpr.eqns:
-        own = [scope, *_SCOPE.findall(str(eqn.source_info.name_stack))][-1]
-        cost, inner, avals = costs[own], versions.sub_jaxprs(eqn), [var.aval for var in eqn.invars]
+def _count_kernel(costs: dict[str, Cost], eqn: versions.Equation, scope: str, repeats: int) -> None:
+    """Records which kernel a call uses, and counts the operations of its reference in plain JAX."""
+    site = eqn.params["site"]
+    avals = [var.aval for var in eqn.invars]
+    obstacle = site.obstacle(_platform(), avals)
+    kernel = f"XLA for {site.op.name} ({obstacle})" if obstacle else site.op.name
+    costs[scope].kernels.add(kernel)
+    # The kernel of a whole network holds the steps of its layers, each under a scope of its own.
+    reference = jax.make_jaxpr(site.reference)(*avals)
+    for inner_scope, inner_cost in by_scope(reference).items():
+        cost = costs[inner_scope or scope]
+        cost.operations += repeats * inner_cost.operations
+        cost.kernels.add(kernel)
+
+
+def _count_jaxpr(costs: dict[str, Cost], jaxpr: versions.Jaxpr, outer_scope: str, repeats: int) -> None:
+    """Adds to `costs` the work of running `jaxpr` `repeats` times, without that of unused equations."""
+    hoisted, _ = versions.hoist_constants(jaxpr)
+    for eqn in versions.prune(hoisted).jaxpr.eqns:
+        name = eqn.primitive.name
+        scopes = _SCOPE.findall(str(eqn.source_info.name_stack))
+        scope = scopes[-1] if scopes else outer_scope
+        # This gives the scope an entry, even if its equations cost nothing.
+        cost = costs[scope]
         if eqn.primitive is kernel_p:
-            site = eqn.params["site"]
-            obstacle = site.obstacle(_platform(), avals)
-            kernel = f"XLA for {site.op.name} ({obstacle})" if obstacle else site.op.name
-            cost.kernels.add(kernel)
-            # A network's kernel holds the steps of its layers.
-            for step, part in by_scope(jax.make_jaxpr(site.reference)(*avals)).items():
-                costs[step or own].operations += repeats * part.operations
-                costs[step or own].kernels.add(kernel)
-        for sub in inner:
-            _add(costs, sub, own, repeats * (eqn.params["length"] if eqn.primitive.name == "scan" else 1))
-        if not inner and eqn.primitive.name not in _VIEWS:
+            _count_kernel(costs, eqn, scope, repeats)
+        bodies = versions.sub_jaxprs(eqn)
+        for body in bodies:
+            iterations = eqn.params["length"] if name == "scan" else 1
+            _count_jaxpr(costs, body, scope, repeats * iterations)
+        if not bodies and name not in _VIEWS:
             cost.operations += repeats * _operations(eqn)
-            cost.bytes += repeats * sum(map(size_in_bytes, eqn.outvars))
+            cost.bytes += repeats * sum(size_in_bytes(var) for var in eqn.outvars)
 
 
 def by_scope(jaxpr: versions.Jaxpr) -> dict[str, Cost]:
-    """The work outside all scopes is under "". A while loop counts once, and each branch of a cond."""
+    """Returns the cost of each step, by the name of its scope. The work outside all steps is under "".
+
+    The body of a while loop counts once, and so does each branch of a cond.
+    """
     costs: dict[str, Cost] = collections.defaultdict(Cost)
-    _add(costs, jaxpr, "", 1)
+    _count_jaxpr(costs, jaxpr, "", 1)
     return costs

@@ -1,10 +1,10 @@
-"""What the transform will do for a function, as a table."""
+"""Describes in a table what the transform will do for a function."""
 
 import dataclasses
 import html
 import os
 import textwrap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,9 @@ from flaxlap._src.transform import arguments, costs, laplacian
 from flaxlap._src.transform.derivatives import Request
 from flaxlap._src.transform.tracing import UserCall
 
+_HEADER = ("layer and line", "rule", "kernel", "Jacobian", "width", "operations", "bytes", "plan")
+_NUMERIC_COLUMNS = ("width", "operations", "bytes")
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -29,14 +32,14 @@ class Row:
         source: The user's file and line.
         rule: The layer's rule, or the primitive rules that ran.
         kernel: The native kernels used, and why XLA runs in place of any.
-        structure: Of the result's Jacobian, such as "dense" or "dense + sparse". With positions that are
-            found at run time it is "neighbours" or "edges".
+        structure: The structure of the result's Jacobian, such as "dense" or "dense + sparse". With
+            positions that are found at run time it is "neighbours" or "edges".
         width: The derivatives carried for each element of the result; on edges, their average.
         operations: Floating-point operations for one sample.
-        bytes: Written for one sample, if XLA fuses nothing.
+        bytes: The bytes written for one sample, if XLA fuses nothing.
         lost_sparsity: Where and why a sparse Jacobian became dense here, or None.
         plan: The steps that ran, each group with its members in brackets.
-        declined: Why each group that did not run as one did not.
+        declined: The reason for each group that ran step by step instead of as one.
     """
 
     path: str
@@ -52,7 +55,8 @@ class Row:
     declined: tuple[str, ...] = ()
 
 
-def _short(count: float) -> str:
+def _abbreviated(count: float) -> str:
+    """Writes a count with three digits and a unit, such as 12.3M."""
     for unit in ("", "k", "M", "G"):
         if count < 999.5:
             return f"{count:.3g}{unit}"
@@ -60,76 +64,115 @@ def _short(count: float) -> str:
     return f"{count:.3g}T"
 
 
+def _cells_of_row(row: Row) -> list[str]:
+    """Returns the text that a row has in each column of `_HEADER`."""
+    first_source = row.source.split(", ")[0]
+    place = f"{row.path} {os.path.basename(first_source)}".lstrip()
+    plan = textwrap.shorten(" ".join(row.plan), 60)
+    return [
+        place,
+        row.rule,
+        row.kernel,
+        row.structure,
+        str(row.width),
+        _abbreviated(row.operations),
+        _abbreviated(row.bytes),
+        "; ".join([plan, *row.declined]),
+    ]
+
+
+def _text_line(cells: Sequence[str], column_widths: Sequence[int]) -> str:
+    padded = []
+    for title, cell, width in zip(_HEADER, cells, column_widths):
+        padded.append(cell.rjust(width) if title in _NUMERIC_COLUMNS else cell.ljust(width))
+    return "  ".join(padded)
+
+
+def _html_line(cells: Sequence[str], tag: str) -> str:
+    tagged = "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+    return f"<tr>{tagged}</tr>"
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """Prints as a table, in a terminal or a notebook. `rows` holds the data."""
+    """The result of `explain`. It prints as a table, in a terminal or a notebook.
+
+    Attributes:
+        rows: The data of the table.
+        carried: The derivatives that each jet carries, if `operators` were given.
+    """
 
     rows: tuple[Row, ...]
-    carried: tuple[str, ...] = ()  # with `operators`: the derivatives that each jet carries
+    carried: tuple[str, ...] = ()
 
-    def _cells(self) -> list[list[str]]:
-        cells = [["layer and line", "rule", "kernel", "Jacobian", "width", "operations", "bytes", "plan"]]
+    def _table(self) -> list[list[str]]:
+        """Returns the cells of the header, of each row, and of the totals."""
+        table = [list(_HEADER)]
         for row in self.rows:
-            counts = [str(row.width), _short(row.operations), _short(row.bytes)]
-            place = f"{row.path} {os.path.basename(row.source.split(', ')[0])}".lstrip()
-            cells.append(
-                [
-                    place,
-                    row.rule,
-                    row.kernel,
-                    row.structure,
-                    *counts,
-                    "; ".join([textwrap.shorten(" ".join(row.plan), 60), *row.declined]),
-                ]
-            )
-        totals = sum(row.operations for row in self.rows), sum(row.bytes for row in self.rows)
-        return [*cells, ["total", "", "", "", "", *map(_short, totals), ""]]
+            table.append(_cells_of_row(row))
+        total_operations = sum(row.operations for row in self.rows)
+        total_bytes = sum(row.bytes for row in self.rows)
+        table.append(["total", "", "", "", "", _abbreviated(total_operations), _abbreviated(total_bytes), ""])
+        return table
 
     def _notes(self) -> list[str]:
-        shown = self.carried if len(self.carried) <= 20 else [*self.carried[:10], "...", *self.carried[-9:]]
-        carried = [f"The pass carries {len(self.carried)} rows: {', '.join(shown)}."] * bool(self.carried)
-        return carried + [
-            *dict.fromkeys(f"Sparsity is lost {row.lost_sparsity}." for row in self.rows if row.lost_sparsity)
-        ]
+        """Returns the sentences that follow the table."""
+        notes = []
+        if self.carried:
+            shown = self.carried
+            if len(shown) > 20:
+                shown = (*shown[:10], "...", *shown[-9:])
+            notes.append(f"The pass carries {len(self.carried)} rows: {', '.join(shown)}.")
+        for row in self.rows:
+            note = f"Sparsity is lost {row.lost_sparsity}."
+            if row.lost_sparsity and note not in notes:
+                notes.append(note)
+        return notes
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells)]
-        lines = [
-            "  ".join(
-                cell.rjust(n) if 4 <= i < 7 else cell.ljust(n)
-                for i, (cell, n) in enumerate(zip(line, widths))
-            )
-            for line in cells
-        ]
-        rule = "-" * len(lines[0])
-        return "\n".join([lines[0], rule, *lines[1:-1], rule, lines[-1], *self._notes()])
+        table = self._table()
+        column_widths = [max(map(len, column)) for column in zip(*table)]
+        header, *body, totals = [_text_line(cells, column_widths) for cells in table]
+        divider = "-" * len(header)
+        return "\n".join([header, divider, *body, divider, totals, *self._notes()])
 
     def _repr_html_(self) -> str:
-        def line(cells: list[str], tag: str) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        head, *body = self._cells()
+        header_cells, *body_cells = self._table()
+        header = _html_line(header_cells, "th")
+        body = "".join(_html_line(cells, "td") for cells in body_cells)
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        return f"<table>{line(head, 'th')}{''.join(line(cells, 'td') for cells in body)}</table>{notes}"
+        return f"<table>{header}{body}</table>{notes}"
 
 
 def _is_dense(indices: list[Index], step: Step) -> bool:
+    """Tells whether the terms with these indices together need a slot for every direction."""
     return bool(indices) and len(support.union(indices)) >= step.directions
 
 
-def _structure(indices: list[Index], step: Step) -> str:
-    def kind(index: Index) -> str:
-        if support.has_aliases(index):
-            return "neighbours"
-        return (
-            "dense" if len(index) >= step.directions else "partial" if support.is_uniform(index) else "sparse"
-        )
+def _width(indices: list[Index]) -> int:
+    return sum(len(index) for index in indices)
 
-    return " + ".join(sorted({*map(kind, indices), *(["edges"] if step.on_edges else [])})) or "constant"
+
+def _structure_of_term(index: Index, step: Step) -> str:
+    if support.has_aliases(index):
+        return "neighbours"
+    if len(index) >= step.directions:
+        return "dense"
+    if support.is_uniform(index):
+        return "partial"
+    return "sparse"
+
+
+def _structure(indices: list[Index], step: Step) -> str:
+    """Names the structure of a Jacobian whose terms have these indices."""
+    kinds = {_structure_of_term(index, step) for index in indices}
+    if step.on_edges:
+        kinds.add("edges")
+    return " + ".join(sorted(kinds)) or "constant"
 
 
 def _why_dense(node: Node) -> str:
+    """Says how a node makes a dense Jacobian from sparse ones."""
     name = node.source.equation.primitive.name
     if name in ("gather", *families.SCATTERS) and node.body is None and not node.operands[1].constant:
         return f"the positions of `{name}` are only known at run time, and may reach every input"
@@ -140,60 +183,107 @@ def _why_dense(node: Node) -> str:
     return f"`{node.plain_name}` mixes elements that between them depend on every input"
 
 
-def _rows_of_steps(journal: Sequence[Step]) -> Iterator[list[Step]]:
-    """All steps of a layer make one row. So do neighbours with one call stack, up to the next product."""
-    rows: dict[Hashable, list[Step]] = {}
-    last: Hashable = None
+def _lost_sparsity(steps: Sequence[Step]) -> str | None:
+    """Says where and why the first of these steps that loses sparsity does so."""
+    for step in steps:
+        gives_dense = any(_is_dense(result, step) for result in step.results)
+        if gives_dense and not any(_is_dense(operand, step) for operand in step.operands):
+            return f"{step.node.source.where}: {_why_dense(step.node)}"
+    return None
+
+
+def _is_product(step: Step) -> bool:
+    return step.node.source.equation.primitive.name == "dot_general" and not step.declined
+
+
+def _steps_by_row(journal: Sequence[Step]) -> list[list[Step]]:
+    """Sorts the steps into the rows of the table.
+
+    All steps of a layer make one row. Outside layers, a row is a run of consecutive steps that have the same
+    scope and call stack, and a second product starts a new row.
+    """
+    rows: list[list[Step]] = []
+    row_of_layer: dict[str, list[Step]] = {}
+    row: list[Step] = []
+    place_of_row: Hashable = None  # This is None unless the previous step was outside all layers.
     for step in journal:
         source = step.node.source
-        place = source.layer or (source.scope, source.stack)
-        is_product = lambda own: own.node.source.equation.primitive.name == "dot_general" and not own.declined
         if source.layer:
-            last = place
-        elif (
-            not isinstance(last, tuple)
-            or last[0] != place
-            or (is_product(step) and any(map(is_product, rows[last])))
-        ):
-            last = place, len(rows)
-        rows.setdefault(last, []).append(step)
-    return iter(rows.values())
+            row = row_of_layer.setdefault(source.layer, [])
+            place_of_row = None
+        else:
+            place = (source.scope, source.stack)
+            is_second_product = _is_product(step) and any(_is_product(earlier) for earlier in row)
+            if place != place_of_row or is_second_product:
+                row = []
+            place_of_row = place
+        if not row:
+            rows.append(row)
+        row.append(step)
+    return rows
 
 
-def _primitives(node: Node) -> list[str]:
-    return (
-        [name for step in node.body.active for name in _primitives(step)] if node.body else [node.plain_name]
-    )
+def _primitive_names(node: Node) -> list[str]:
+    """Returns the name of a node, or the names of all the primitives in a group."""
+    if not node.body:
+        return [node.plain_name]
+    names = []
+    for member in node.body.active:
+        names += _primitive_names(member)
+    return names
 
 
-def _row(steps: Sequence[Step], cost_of: dict[str, costs.Cost]) -> Row:
-    source, ran = steps[0].node.source, [step for step in steps if not step.declined]
-    names = [*dict.fromkeys(name for step in ran for name in _primitives(step.node))]
-    own, declined, lost = [cost_of[step.scope] for step in steps], [], []
+def _summary_of_primitives(steps: Sequence[Step]) -> str:
+    """Lists the first three different primitives that the steps ran."""
+    names = []
     for step in steps:
-        node = step.node
-        declined += [f"no {node.plain_name} kernel: {step.declined}"] * bool(step.declined) + [
-            node.note
-        ] * bool(node.note)
-        if any(_is_dense(y, step) for y in step.results) and not any(
-            _is_dense(x, step) for x in step.operands
-        ):
-            lost.append(f"{node.source.where}: {_why_dense(node)}")
-    last = next((step for step in reversed(steps) if step.results), steps[0])
-    widest = max(last.results, key=lambda indices: sum(map(len, indices)), default=[])
+        names += _primitive_names(step.node)
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) > 3:
+        distinct = [*distinct[:3], "..."]
+    return ", ".join(distinct)
+
+
+def _reasons_for_declining(steps: Sequence[Step]) -> tuple[str, ...]:
+    reasons = []
+    for step in steps:
+        if step.declined:
+            reasons.append(f"no {step.node.plain_name} kernel: {step.declined}")
+        if step.node.note:
+            reasons.append(step.node.note)
+    return tuple(reasons)
+
+
+def _row(steps: Sequence[Step], cost_by_scope: dict[str, costs.Cost]) -> Row:
+    """Sums up the steps of one row."""
+    source = steps[0].node.source
+    steps_that_ran = [step for step in steps if not step.declined]
+    step_costs = [cost_by_scope[step.scope] for step in steps]
+    kernels: set[str] = set()
+    for cost in step_costs:
+        kernels |= cost.kernels
+
+    # The row shows the widest jet of the last step that gave any.
+    steps_with_jets = [step for step in steps if step.results]
+    last = steps_with_jets[-1] if steps_with_jets else steps[0]
+    widest = max(last.results, key=_width, default=[])
     return Row(
         path=source.layer or source.scope,
         source=source.line,
-        rule=source.rule or ", ".join(names[:3] + ["..."] * (len(names) > 3)),
-        kernel=", ".join(sorted({name for cost in own for name in cost.kernels})) or "XLA",
+        rule=source.rule or _summary_of_primitives(steps_that_ran),
+        kernel=", ".join(sorted(kernels)) or "XLA",
         structure=_structure(widest, last),
-        width=sum(map(len, widest)) + last.on_edges,
-        operations=sum(cost.operations for cost in own),
-        bytes=sum(cost.bytes for cost in own),
-        lost_sparsity=next(iter(lost), None),
-        plan=tuple(repr(step.node) for step in ran),
-        declined=tuple(declined),
+        width=_width(widest) + last.on_edges,
+        operations=sum(cost.operations for cost in step_costs),
+        bytes=sum(cost.bytes for cost in step_costs),
+        lost_sparsity=_lost_sparsity(steps),
+        plan=tuple(repr(step.node) for step in steps_that_ran),
+        declined=_reasons_for_declining(steps),
     )
+
+
+def _is_abstract(x: object) -> bool:
+    return isinstance(x, jax.ShapeDtypeStruct)
 
 
 def explain(
@@ -208,9 +298,9 @@ def explain(
     """Says what `forward_laplacian(fn, ...)(*args)` would do, without running it.
 
     Args:
-        fn: As for `forward_laplacian`, like the options.
-        args: For one sample. A `jax.ShapeDtypeStruct` may stand for any array.
-        operators: As for `derivatives`, to explain that in place of `forward_laplacian`.
+        fn: The function. It and the options mean the same as for `forward_laplacian`.
+        args: The arguments for one sample. A `jax.ShapeDtypeStruct` may stand for any array.
+        operators: The operators of a call of `derivatives`, to explain that in place of `forward_laplacian`.
 
     Returns:
         A table with a row for each layer that has a rule, and for each other source line. It gives the
@@ -224,27 +314,33 @@ def explain(
         [('layers/0', 'sparse', 3)]
     """
     arguments.check_options(fn, argnums, kernels)
-    leaves, tree = jax.tree.flatten((args, weights), lambda x: isinstance(x, jax.ShapeDtypeStruct))
-    abstract = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.ShapeDtypeStruct)}
+    leaves, structure = jax.tree.flatten((args, weights), _is_abstract)
+    abstract_leaves = {position: leaf for position, leaf in enumerate(leaves) if _is_abstract(leaf)}
 
     if weights is not None and operators is not None:
         raise errors.ArgumentValueError(
             f"`explain` got both `weights` and `operators` at {errors.source_line()}. Give `weights` for "
             "`forward_laplacian`, or `operators` for `derivatives`."
         )
-    request, journal = None if operators is None else Request(operators), list[Step]()
+    request = None if operators is None else Request(operators)
+    journal: list[Step] = []
 
-    def run(arrays: dict[int, jax.Array]) -> list[jax.Array]:
-        own = tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)]) if arrays else (args, weights)
-        call = UserCall(fn, own[0], {}, argnums, has_aux, jax.default_backend())
-        out = (
-            request.evaluate(call, kernels, journal)
-            if request
-            else laplacian.evaluate(call, own[1], kernels, journal)
-        )
-        return jax.tree.leaves(out[0] if has_aux else out)
+    def run(tracers: dict[int, jax.Array]) -> list[jax.Array]:
+        """Runs the transform with a tracer for each abstract leaf, which fills the journal."""
+        if tracers:
+            filled_leaves = [tracers.get(position, leaf) for position, leaf in enumerate(leaves)]
+            call_args, call_weights = structure.unflatten(filled_leaves)
+        else:
+            call_args = args
+            call_weights = weights
+        call = UserCall(fn, call_args, {}, argnums, has_aux, jax.default_backend())
+        if request:
+            result = request.evaluate(call, kernels, journal)
+        else:
+            result = laplacian.evaluate(call, call_weights, kernels, journal)
+        return jax.tree.leaves(result[0] if has_aux else result)
 
-    cost_of = costs.by_scope(jax.make_jaxpr(run)(abstract))
-    return Explanation(
-        tuple(_row(steps, cost_of) for steps in _rows_of_steps(journal)), request.carried if request else ()
-    )
+    cost_by_scope = costs.by_scope(jax.make_jaxpr(run)(abstract_leaves))
+    rows = tuple(_row(steps, cost_by_scope) for steps in _steps_by_row(journal))
+    carried = request.carried if request else ()
+    return Explanation(rows, carried)
