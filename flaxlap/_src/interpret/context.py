@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 
-from flaxlap._src.algebra.aliases import Aliases
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.interpret.algebras.interface import JetAlgebra
 from flaxlap._src.interpret.algebras.laplacian import LaplacianAlgebra
+from flaxlap._src.interpret.neighbours.aliases import Aliases
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.ir.graph import Node, Params, Source, Value
 from flaxlap._src.ir.origins import Origins

@@ -12,7 +12,6 @@ import numpy as np
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.aliases import Aliased
 from flaxlap._src.algebra.contract import contract
 from flaxlap._src.algebra.einsum import Einsum, Label, Labels, is_full
 from flaxlap._src.algebra.jacobian import Jacobian
@@ -20,6 +19,7 @@ from flaxlap._src.algebra.jet import JetArray, MaybeArray, add
 from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.reshape import reshape
 from flaxlap._src.algebra.term import Slotted, Term, take_slots
+from flaxlap._src.interpret.neighbours.aliases import Aliased
 from flaxlap._src.kernels.grouped import grouped
 from flaxlap._src.kernels.inner import inner
 

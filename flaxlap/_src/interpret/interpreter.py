@@ -9,11 +9,12 @@ from typing import Any
 import jax
 
 from flaxlap._src import errors, versions
-from flaxlap._src.algebra.edges import EdgeJet
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.support import Index
-from flaxlap._src.interpret import neighbours, restart
+from flaxlap._src.interpret import restart
 from flaxlap._src.interpret.context import RULES, Call, Context, Declined, Result, Step
+from flaxlap._src.interpret.neighbours import dispatch as neighbours
+from flaxlap._src.interpret.neighbours.edges import EdgeJet
 from flaxlap._src.ir.graph import Graph, Node, Value
 from flaxlap._src.passes.plan.restarts import Finish, Restart
 

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 
 from flaxlap._src import versions
-from flaxlap._src.algebra.aliases import Aliases
 from flaxlap._src.algebra.jet import Operand, is_jet, value_of
-from flaxlap._src.interpret import interpreter, neighbours, restart
+from flaxlap._src.interpret import interpreter, restart
 from flaxlap._src.interpret.context import Context
+from flaxlap._src.interpret.neighbours import dispatch as neighbours
+from flaxlap._src.interpret.neighbours.aliases import Aliases
 from flaxlap._src.ir.graph import Value
 from flaxlap._src.ir.origins import Origins
 from flaxlap._src.passes.normalise import normalise

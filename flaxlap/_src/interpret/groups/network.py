@@ -9,12 +9,12 @@ import jax.numpy as jnp
 
 from flaxlap._src import tuning, versions
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.aliases import Aliased
-from flaxlap._src.algebra.edges import EdgeJet
 from flaxlap._src.algebra.jet import Operand, arrays_of, map_arrays, with_arrays
 from flaxlap._src.algebra.metric import Diagonal
 from flaxlap._src.interpret import interpreter
 from flaxlap._src.interpret.context import Call, Declined, rule_for
+from flaxlap._src.interpret.neighbours.aliases import Aliased
+from flaxlap._src.interpret.neighbours.edges import EdgeJet
 from flaxlap._src.kernels.fused import fused
 
 

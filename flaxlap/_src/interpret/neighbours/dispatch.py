@@ -3,16 +3,17 @@
 import dataclasses
 from collections.abc import Sequence
 
-from flaxlap._src.algebra.aliases import Aliased, Aliases, base_of
-from flaxlap._src.algebra.edges import EdgeJet
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet
 from flaxlap._src.algebra.support import has_aliases
-from flaxlap._src.interpret import on_edges
 from flaxlap._src.interpret.context import Call, Context, Runner
+from flaxlap._src.interpret.neighbours import on_edges
+from flaxlap._src.interpret.neighbours.aliases import Aliased, Aliases, base_of
+from flaxlap._src.interpret.neighbours.edges import EdgeJet
+from flaxlap._src.interpret.neighbours.row_axes import mixed_axes
 from flaxlap._src.ir import families
 from flaxlap._src.ir.graph import Value
-from flaxlap._src.passes import axes, rows
+from flaxlap._src.passes import axes
 
 # Their rules run a jaxpr, which has a table of aliases of its own.
 _NESTING = {"cond", "custom_linear_solve", "scan", "shard_map", "while"}
@@ -47,7 +48,7 @@ def _fit_for(call: Call, name: Value, x: JetArray, aliases: Aliases) -> Operand:
         return resolved(x, call.context)
     if node.name not in _MIXING:
         return x
-    mixed = rows.mixed_axes(node, name)
+    mixed = mixed_axes(node, name)
     if node.name in _PRODUCTS:  # one with a small result is a sum, which is better resolved afterwards
         reach = len(aliases.reach(term.index for term in x.jacobian.terms))
         if len(x.jacobian.cover(mixed)) * node.results[0].size < reach * x.size:

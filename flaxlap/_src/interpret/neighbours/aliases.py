@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.edges import Links
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.metric import Metric, look_up, weigh
 from flaxlap._src.algebra.support import DEAD, FIRST_ALIAS, Index, has_aliases
 from flaxlap._src.algebra.term import Term, add_into_slots, masked
+from flaxlap._src.interpret.neighbours.edges import Links
 
 Positions = tuple[Hashable, int]  # their origin and their number
 

@@ -14,8 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.aliases import base_of
-from flaxlap._src.algebra.edges import EdgeJet, Edges, Links, along
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, Operand, add, derivatives_of, is_jet, value_of
 from flaxlap._src.algebra.metric import Diagonal, look_up
@@ -24,8 +22,10 @@ from flaxlap._src.algebra.support import Index
 from flaxlap._src.algebra.term import Term
 from flaxlap._src.interpret.algebras.laplacian import LaplacianAlgebra
 from flaxlap._src.interpret.context import Call, Runner
+from flaxlap._src.interpret.neighbours.aliases import base_of
+from flaxlap._src.interpret.neighbours.edges import EdgeJet, Edges, Links, along
+from flaxlap._src.interpret.neighbours.row_axes import row_axes
 from flaxlap._src.ir.graph import Value
-from flaxlap._src.passes.rows import row_axes
 
 
 def _own_slots(x: JetArray, axis: int | None, count: int) -> Index:
