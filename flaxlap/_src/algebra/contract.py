@@ -1,25 +1,100 @@
-"""A product of two arrays with labelled axes, either of which may be stored with size-1 axes."""
+"""Multiplies two arrays with labelled axes. Either may have size 1 along axes on which it is constant."""
 
-import functools
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from flaxlap._src import tuning
-from flaxlap._src.algebra.einsum import Labels
+from flaxlap._src.algebra.einsum import Label, Labels
 
 
-def _stored(x: jax.Array, labels: Labels) -> tuple[jax.Array, list[Hashable]]:
-    kept = [label for label, size in zip(labels, x.shape) if size != 1]
-    return jnp.asarray(x).reshape([size for size in x.shape if size != 1]), kept
+class _LabelledArray(NamedTuple):
+    array: jax.Array
+    labels: list[Label]
+
+    def axes_of(self, labels: Labels) -> list[int]:
+        return [self.labels.index(label) for label in labels]
+
+    def astype(self, dtype: jnp.dtype) -> "_LabelledArray":
+        return _LabelledArray(self.array.astype(dtype), self.labels)
+
+    def arranged(self, order: Labels) -> jax.Array:
+        """Returns the array with an axis for each label of `order`, of size 1 where it lacks that label."""
+        present = [label for label in order if label in self.labels]
+        missing_axes = [axis for axis, label in enumerate(order) if label not in self.labels]
+        transposed = lax.transpose(self.array, self.axes_of(present))
+        return lax.expand_dims(transposed, missing_axes)
 
 
-def _arranged(x: jax.Array, labels: Labels, out: Labels) -> jax.Array:
-    x = lax.transpose(x, [labels.index(label) for label in out if label in labels])
-    return lax.expand_dims(x, [axis for axis, label in enumerate(out) if label not in labels])
+def _without_constant_axes(array: jax.Array, labels: Labels) -> _LabelledArray:
+    stored_labels = [label for label, size in zip(labels, array.shape) if size != 1]
+    stored_shape = [size for size in array.shape if size != 1]
+    return _LabelledArray(jnp.asarray(array).reshape(stored_shape), stored_labels)
+
+
+def _summed_down_to(factor: _LabelledArray, needed: Labels, dtype: jnp.dtype) -> _LabelledArray:
+    """Sums a factor over all of its axes whose labels are not `needed`."""
+    summed_axes = [axis for axis, label in enumerate(factor.labels) if label not in needed]
+    if not summed_axes:
+        return factor
+    kept = [label for label in factor.labels if label in needed]
+    return _LabelledArray(jnp.sum(factor.array.astype(dtype), summed_axes), kept)
+
+
+def _unrolled_product(
+    left: _LabelledArray, right: _LabelledArray, summed: Labels, out: Labels, dtype: jnp.dtype
+) -> jax.Array:
+    """Writes a short sum as elementwise code, which XLA fuses with its neighbours."""
+    a = left.astype(dtype).arranged([*summed, *out])
+    b = right.astype(dtype).arranged([*summed, *out])
+    length = math.prod(a.shape[: len(summed)])
+    a = a.reshape(length, *a.shape[len(summed) :])
+    b = b.reshape(length, *b.shape[len(summed) :])
+    total = lax.index_in_dim(a, 0) * lax.index_in_dim(b, 0)
+    for position in range(1, length):
+        summand = lax.index_in_dim(a, position) * lax.index_in_dim(b, position)
+        total = jnp.add(total, summand)
+    return lax.squeeze(total, [0])
+
+
+def _matrix_product(
+    left: _LabelledArray,
+    right: _LabelledArray,
+    summed: Labels,
+    batch: Labels,
+    dtype: jnp.dtype,
+    precision: lax.PrecisionLike,
+) -> _LabelledArray:
+    if left.array.dtype != right.array.dtype:
+        left = left.astype(dtype)
+        right = right.astype(dtype)
+    summed_axes = (left.axes_of(summed), right.axes_of(summed))
+    batch_axes = (left.axes_of(batch), right.axes_of(batch))
+    product = lax.dot_general(left.array, right.array, (summed_axes, batch_axes), precision, dtype)
+    only_left = [label for label in left.labels if label not in right.labels]
+    only_right = [label for label in right.labels if label not in left.labels]
+    return _LabelledArray(product, [*batch, *only_left, *only_right])
+
+
+def _product(
+    left: _LabelledArray, right: _LabelledArray, out: Labels, dtype: jnp.dtype, precision: lax.PrecisionLike
+) -> jax.Array:
+    """Chooses how to multiply two factors, both of which have every label that is summed."""
+    summed = [label for label in left.labels if label not in out]
+    if not summed:
+        return left.astype(dtype).arranged(out) * right.astype(dtype).arranged(out)
+
+    batch = [label for label in left.labels if label in right.labels and label in out]
+    length = math.prod(left.array.shape[axis] for axis in left.axes_of(summed))
+    max_unrolled = tuning.MAX_UNROLLED_BATCHED if batch else tuning.MAX_UNROLLED
+    # An unrolled sum rounds after every step, which is too coarse in half precision.
+    if jnp.finfo(dtype).bits >= 32 and length <= max_unrolled:
+        return _unrolled_product(left, right, summed, out, dtype)
+    return _matrix_product(left, right, summed, batch, dtype, precision).arranged(out)
 
 
 def contract(
@@ -30,38 +105,20 @@ def contract(
     out: Labels,
     dtype: jnp.dtype,
     precision: lax.PrecisionLike = lax.Precision.HIGHEST,
-    sizes: Mapping[Hashable, int] | None = None,
+    sizes: Mapping[Label, int] | None = None,
 ) -> jax.Array:
-    """Sums over the labels that `out` lacks. `sizes` is needed for those that neither side stores."""
-    (a, left), (b, right) = _stored(a, a_labels), _stored(b, b_labels)
-    copies = math.prod(n for label, n in (sizes or {}).items() if label not in (*left, *right, *out))
+    """Multiplies `a` and `b`, and sums over the labels that `out` lacks.
 
-    def sum_own(x: jax.Array, own: list[Hashable], other: list[Hashable]) -> tuple[jax.Array, list[Hashable]]:
-        alone = [axis for axis, label in enumerate(own) if label not in (*other, *out)]
-        kept = [label for axis, label in enumerate(own) if axis not in alone]
-        return (jnp.sum(x.astype(dtype), alone) if alone else x), kept
+    If both arrays are constant along a summed axis, the sum only multiplies the result by the size of that
+    axis. Neither array shows that size, so `sizes` must give it.
+    """
+    left = _without_constant_axes(a, a_labels)
+    right = _without_constant_axes(b, b_labels)
+    visible = (*left.labels, *right.labels, *out)
+    copies = math.prod(size for label, size in (sizes or {}).items() if label not in visible)
 
-    (a, left), (b, right) = sum_own(a, left, right), sum_own(b, right, left)
-    batch = [label for label in left if label in right and label in out]
-    summed = [label for label in left if label not in out]
-    length = math.prod(a.shape[left.index(label)] for label in summed)
-    if (
-        summed
-        and jnp.finfo(dtype).bits >= 32
-        and length <= (tuning.MAX_UNROLLED_BATCHED if batch else tuning.MAX_UNROLLED)
-    ):
-        a, b = (_arranged(x.astype(dtype), own, [*summed, *out]) for x, own in ((a, left), (b, right)))
-        a, b = (x.reshape(length, *x.shape[len(summed) :]) for x in (a, b))
-        pieces = (lax.index_in_dim(a, i) * lax.index_in_dim(b, i) for i in range(length))
-        result = lax.squeeze(functools.reduce(jnp.add, pieces), [0])
-    elif summed:
-        numbers = tuple(
-            tuple([*map(side.index, group)] for side in (left, right)) for group in (summed, batch)
-        )
-        labels = batch + [x for x in left if x not in right] + [x for x in right if x not in left]
-        if a.dtype != b.dtype:
-            a, b = a.astype(dtype), b.astype(dtype)
-        result = _arranged(lax.dot_general(a, b, numbers, precision, dtype), labels, out)  # type: ignore[arg-type]
-    else:
-        result = _arranged(a.astype(dtype), left, out) * _arranged(b.astype(dtype), right, out)
+    # A summed axis that only one factor stores is summed before the product.
+    left = _summed_down_to(left, (*right.labels, *out), dtype)
+    right = _summed_down_to(right, (*left.labels, *out), dtype)
+    result = _product(left, right, out, dtype, precision)
     return result if copies == 1 else result * copies

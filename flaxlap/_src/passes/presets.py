@@ -1,14 +1,15 @@
-"""Precision presets that reach float32's accuracy on NVIDIA's tensor cores.
+"""Handles the precision presets that reach float32's accuracy on NVIDIA's tensor cores.
 
 JAX would round float64 products under them, run convolutions in TF32, and refuse two of them on a CPU. Here a
-preset applies only to float32 matrix products on CUDA, and means full precision everywhere else.
+preset applies only to float32 matrix products on CUDA, and means full precision everywhere else. To settle a
+preset is to make that choice for one equation.
 """
 
 import contextlib
 import contextvars
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +22,16 @@ from flaxlap._src.trees import split_arrays
 
 PLATFORM = "cuda"
 
-# Of the program that is being made: whether it is for tensor cores, and the user's default precision.
-_program = contextvars.ContextVar[tuple[bool, str | None]]("program", default=(False, None))
+
+class _PrecisionSettings(NamedTuple):
+    """The settings of the program that is being made."""
+
+    on_tensor_cores: bool = False
+    user_default: str | None = None  # What the user set with `jax.default_matmul_precision`.
+
+
+_OUTSIDE_A_PROGRAM = _PrecisionSettings()
+_settings = contextvars.ContextVar("flaxlap_precision", default=_OUTSIDE_A_PROGRAM)
 
 
 def _is_preset(name: str | None) -> bool:
@@ -31,25 +40,32 @@ def _is_preset(name: str | None) -> bool:
 
 def as_full_precision() -> contextlib.AbstractContextManager[object]:
     """Hides a preset that `jax.default_matmul_precision` has set."""
-    is_set = _is_preset(jax.config.jax_default_matmul_precision)
-    return jax.default_matmul_precision("highest") if is_set else contextlib.nullcontext()
+    if _is_preset(jax.config.jax_default_matmul_precision):
+        return jax.default_matmul_precision("highest")
+    return contextlib.nullcontext()
+
+
+def _has_preset(eqn: versions.Equation) -> bool:
+    return eqn.params.get("precision") in PRESETS
+
+
+def holds_any(jaxpr: versions.Jaxpr) -> bool:
+    """Tells whether any equation of the jaxpr, at any depth, has a preset."""
+    return any(_has_preset(eqn) for eqn in versions.equations(jaxpr))
 
 
 def _settled(eqn: versions.Equation, on_tensor_cores: bool) -> versions.Equation:
-    if eqn.params.get("precision") not in PRESETS:
+    """Replaces the equation's preset by full precision, unless it is a float32 product on tensor cores."""
+    if not _has_preset(eqn):
         return eqn
-    is_single = all(x.aval.dtype == jnp.float32 for x in [*eqn.invars, *eqn.outvars])
-    if on_tensor_cores and is_single and eqn.primitive.name == "dot_general":
+    is_float32 = all(x.aval.dtype == jnp.float32 for x in [*eqn.invars, *eqn.outvars])
+    if on_tensor_cores and is_float32 and eqn.primitive.name == "dot_general":
         return eqn
     return eqn.replace(params=eqn.params | {"precision": (HIGHEST, HIGHEST)})
 
 
-def holds_any(jaxpr: versions.Jaxpr) -> bool:
-    return any(eqn.params.get("precision") in PRESETS for eqn in versions.equations(jaxpr))
-
-
 def _may_multiply_later(eqn: versions.Equation) -> bool:
-    """Whether it has a derivative rule with products of its own, which an outer `grad` would trace.
+    """Tells whether the equation has a derivative rule that may hold products, for an outer `grad` to trace.
 
     The transform's default precision has ended by then, so the rule must carry it along.
     """
@@ -61,45 +77,65 @@ def _may_multiply_later(eqn: versions.Equation) -> bool:
 
 
 def _with_settled(jaxpr: versions.Jaxpr, on_tensor_cores: bool) -> versions.Jaxpr:
-    change = functools.partial(_settled, on_tensor_cores=on_tensor_cores)
-    default = _program.get()[1]
-    if not (
-        _is_preset(default) or holds_any(jaxpr) or any(map(_may_multiply_later, versions.equations(jaxpr)))
-    ):
+    """Settles all presets of the jaxpr, and those of the derivative rules that will be traced from it."""
+    user_default = _settings.get().user_default
+    needs_change = (
+        _is_preset(user_default)
+        or holds_any(jaxpr)
+        or any(_may_multiply_later(eqn) for eqn in versions.equations(jaxpr))
+    )
+    if not needs_change:
         return jaxpr
-    of_rules = functools.partial(jax.default_matmul_precision, "highest" if _is_preset(default) else default)
-    return versions.with_equations(jaxpr, change, of_rules)
+    settle = functools.partial(_settled, on_tensor_cores=on_tensor_cores)
+    precision_of_rules = "highest" if _is_preset(user_default) else user_default
+    context_of_rules = functools.partial(jax.default_matmul_precision, precision_of_rules)
+    return versions.with_equations(jaxpr, settle, context_of_rules)
 
 
 def on_platform(
     compute: Callable[[versions.Jaxpr], Any], jaxpr: versions.Jaxpr, on_tensor_cores: bool
 ) -> Any:
-    token = _program.set((on_tensor_cores, jax.config.jax_default_matmul_precision))
+    """Calls `compute` on the jaxpr, with its presets settled for a platform that is already known."""
+    token = _settings.set(_PrecisionSettings(on_tensor_cores, jax.config.jax_default_matmul_precision))
     try:
         with as_full_precision():
             return compute(_with_settled(jaxpr, on_tensor_cores))
     finally:
-        _program.reset(token)
+        _settings.reset(token)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> versions.Jaxpr:
-    """For a rule, which is traced after the function that it stands in, and so must get its presets here."""
-    on_tensor_cores, default = _program.get()
-    with jax.default_matmul_precision(default) if on_tensor_cores else contextlib.nullcontext():
-        return _with_settled(jax.make_jaxpr(fn)(*args), on_tensor_cores)
+    """Traces a rule, and settles its presets.
+
+    A rule is traced later than the function that it stands in, when `on_platform` has hidden the user's
+    default precision. So it must get its presets here.
+    """
+    settings = _settings.get()
+    precision: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    if settings.on_tensor_cores:
+        precision = jax.default_matmul_precision(settings.user_default)
+    with precision:
+        jaxpr = jax.make_jaxpr(fn)(*args)
+        return _with_settled(jaxpr, settings.on_tensor_cores)
 
 
 def on_each_platform(compute: Callable[[versions.Jaxpr], Any], jaxpr: versions.Jaxpr) -> Any:
-    """compute(jaxpr), with or without its presets. The choice is made when the program is lowered."""
-    if not holds_any(_with_settled(jaxpr, True)):
-        return on_platform(compute, jaxpr, False)
+    """Calls `compute` on the jaxpr with its presets and without. The choice is made when JAX lowers it."""
+    keeps_presets_on_tensor_cores = holds_any(_with_settled(jaxpr, on_tensor_cores=True))
+    if not keeps_presets_on_tensor_cores:
+        return on_platform(compute, jaxpr, on_tensor_cores=False)
+
+    # A branch can return only arrays, so the rest of its result is put back afterwards.
     rebuilders = []
 
-    def arrays(on_tensor_cores: bool) -> list[jax.Array]:
-        traced, rebuild = split_arrays(on_platform(compute, jaxpr, on_tensor_cores))
+    def branch(on_tensor_cores: bool) -> list[jax.Array]:
+        arrays, rebuild = split_arrays(on_platform(compute, jaxpr, on_tensor_cores))
         rebuilders.append(rebuild)
-        return traced
+        return arrays
 
-    branches: dict[str, Any] = {PLATFORM: lambda: arrays(True), "default": lambda: arrays(False)}
-    found = jax.lax.platform_dependent(**branches)
-    return rebuilders[0](found)
+    branches: dict[str, Any] = {
+        PLATFORM: lambda: branch(on_tensor_cores=True),
+        "default": lambda: branch(on_tensor_cores=False),
+    }
+    chosen_arrays = jax.lax.platform_dependent(**branches)
+    return rebuilders[0](chosen_arrays)

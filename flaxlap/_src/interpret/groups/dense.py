@@ -11,7 +11,7 @@ from flaxlap._src.interpret.elementwise import slopes_of
 from flaxlap._src.interpret.linear_map import LinearMap
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.ir.graph import Graph, Node
-from flaxlap._src.passes.plan.dense import Dense
+from flaxlap._src.passes.plan.dense import DenseLayer
 
 
 @rule_for("<linear>")
@@ -23,7 +23,7 @@ def linear(call: Call) -> JetArray:
 def _steps(body: Graph) -> Iterator[Node]:
     """The nodes of a dense group's body, with the smaller dense groups among them opened."""
     for node in body.nodes:
-        if node.body and isinstance(node.op, Dense):
+        if node.body and isinstance(node.op, DenseLayer):
             yield from _steps(node.body)
         else:
             yield node
@@ -37,7 +37,7 @@ def _negated(factor: MaybeArray, like: jax.Array) -> jax.Array:
 def _with_residual(call: Call, scope: Scope, product: LinearMap, slopes: Slopes) -> JetArray | Declined:
     """Adds the skip connection to the activated product, and scales their sum."""
     form = call.node.op
-    assert isinstance(form, Dense) and form.sum and form.skip
+    assert isinstance(form, DenseLayer) and form.sum and form.skip
     skip = scope.jet(form.skip)
     value = scope.value(form.sum.results[0])
     factor = None
@@ -64,7 +64,7 @@ def _with_residual(call: Call, scope: Scope, product: LinearMap, slopes: Slopes)
 @rule_for("<dense>")
 def dense(call: Call) -> JetArray | Declined:
     form, body, algebra = call.node.op, call.node.body, call.context.algebra
-    assert isinstance(form, Dense) and body
+    assert isinstance(form, DenseLayer) and body
     scope = Scope(call.scope, _steps(body))
     product = LinearMap.of_group(scope.call(form.linear, call.context))
     scope[form.linear.results[0]] = product.value

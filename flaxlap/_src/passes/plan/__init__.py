@@ -15,9 +15,15 @@ def _with_plan_of_body(graph: Graph, node: Node) -> Node | None:
 
 
 def plan(graph: Graph, restart_below: float) -> Graph:
-    """`restart_below` is the size under which a vector is worth a restart."""
-    graph = restarts.inserted(graph.rewritten(_with_plan_of_body, products.match), restart_below)
-    graph = graph.rewritten(chains.matcher(graph)).rewritten(chains.match_picked)
+    """Groups the nodes that should run as one. A vector of up to `restart_below` entries may get a restart.
+
+    The order matters. A restart follows a `Linear` group, a dense layer joins such a group to chains, and a
+    network joins the groups before it.
+    """
+    graph = graph.rewritten(_with_plan_of_body, products.match)
+    graph = restarts.inserted(graph, restart_below)
+    graph = graph.rewritten(chains.matcher(graph))
+    graph = graph.rewritten(chains.match_picked)
     for match in dense.MATCHERS:
         graph = graph.rewritten(match)
     return networks.grouped(graph)

@@ -9,8 +9,11 @@ from flaxlap._src.ir.graph import Form, Graph, Node, Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Dense(Form):
-    """scale(sum(skip, activation(linear))). If the kernel cannot take it all, the body has the next best."""
+class DenseLayer(Form):
+    """Computes scale(sum(skip, activation(linear))), where every step after `linear` may be missing.
+
+    The group's body holds the same layer with one step fewer, which runs if the kernel cannot take it all.
+    """
 
     linear: Node
     activation: Node | None = None
@@ -18,41 +21,64 @@ class Dense(Form):
     skip: Value | None = None
     scale: Node | None = None
 
+    @property
+    def name(self) -> str:
+        return "dense"
 
-def _fusable(graph: Graph, x: Value, root: Node) -> tuple[Node, Dense] | None:
-    node = graph.made_by(x, "<linear>", "<dense>", alone=True)
-    if not node or x.shape != root.results[0].shape:
+
+def _layer_before(graph: Graph, x: Value, root: Node) -> Node | None:
+    """Returns the product or layer that makes `x`, if `root` alone reads `x` and does not broadcast it."""
+    if x.shape != root.results[0].shape:
         return None
-    return node, node.op if isinstance(node.op, Dense) else Dense(node)
+    return graph.made_by(x, "<linear>", "<dense>", alone=True)
 
 
-def _activation(graph: Graph, root: Node) -> Node | None:
-    if root.name != "<chain>" or not (found := _fusable(graph, root.varying[0], root)):
+def _form_of(layer: Node) -> DenseLayer:
+    """A bare product counts as a layer with no further steps."""
+    return layer.op if isinstance(layer.op, DenseLayer) else DenseLayer(layer)
+
+
+def _match_activation(graph: Graph, root: Node) -> Node | None:
+    if root.name != "<chain>":
         return None
-    return graph.group(Dense(found[0], root), root, found[0].varying, found[0].source)
-
-
-def _residual(graph: Graph, root: Node) -> Node | None:
-    if root.name not in ("add", "add_any", "sub") or len({*root.varying}) != 2:
+    product = _layer_before(graph, root.varying[0], root)
+    if product is None:
         return None
-    # Of two branches the later one is fused, since the other has to exist by then.
-    for skip, branch in (pair := sorted(root.operands, key=graph.position), pair[::-1]):
-        if (found := _fusable(graph, branch, root)) and skip.shape == branch.shape:
-            form = dataclasses.replace(found[1], sum=root, skip=skip)
-            return graph.group(form, root, [*found[0].varying, skip], found[0].source)
+    form = DenseLayer(product, activation=root)
+    return graph.group(form, root, product.varying, product.source)
+
+
+def _match_residual(graph: Graph, root: Node) -> Node | None:
+    if root.name not in ("add", "add_any", "sub") or len(set(root.varying)) != 2:
+        return None
+    # If both operands come from layers, the later one is fused, since the other has to exist by then.
+    earlier, later = sorted(root.operands, key=graph.position)
+    for skip, branch in ((earlier, later), (later, earlier)):
+        layer = _layer_before(graph, branch, root)
+        if layer and skip.shape == branch.shape:
+            form = dataclasses.replace(_form_of(layer), sum=root, skip=skip)
+            return graph.group(form, root, [*layer.varying, skip], layer.source)
     return None
 
 
-def _scale(graph: Graph, root: Node) -> Node | None:
-    if root.name != "<chain>" or not root.body or not (found := _fusable(graph, root.varying[0], root)):
-        return None
-    scales = all(
-        node.name in ("mul", "div") and len(node.varying) == 1 and min(x.size for x in node.operands) == 1
-        for node in root.body.active
-    )
-    if not scales or not found[1].sum:
-        return None
-    return graph.group(dataclasses.replace(found[1], scale=root), root, found[0].varying, found[0].source)
+def _is_scaling(node: Node) -> bool:
+    """Tells whether the node is a product or a quotient with one varying operand, and one of size 1."""
+    if node.name not in ("mul", "div") or len(node.varying) != 1:
+        return False
+    return min(x.size for x in node.operands) == 1
 
 
-MATCHERS = _activation, _residual, _scale
+def _match_scale(graph: Graph, root: Node) -> Node | None:
+    if root.name != "<chain>" or not root.body:
+        return None
+    layer = _layer_before(graph, root.varying[0], root)
+    if layer is None:
+        return None
+    form = _form_of(layer)
+    if not form.sum or not all(_is_scaling(node) for node in root.body.active):
+        return None
+    return graph.group(dataclasses.replace(form, scale=root), root, layer.varying, layer.source)
+
+
+# Each of these rewrites the whole graph in turn, and extends the layers that the one before it made.
+MATCHERS = (_match_activation, _match_residual, _match_scale)

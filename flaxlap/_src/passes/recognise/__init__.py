@@ -8,4 +8,6 @@ from flaxlap._src.passes.recognise import attention, determinant, norm, softmax
 
 
 def recognise(graph: Graph) -> Graph:
-    return graph.rewritten(softmax.match, norm.match, determinant.match).rewritten(attention.match)
+    graph = graph.rewritten(softmax.match, norm.match, determinant.match)
+    # Attention is found around a softmax that is already one node, so it needs a second round.
+    return graph.rewritten(attention.match)

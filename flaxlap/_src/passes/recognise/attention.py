@@ -1,4 +1,8 @@
-"""Finds softmax(scale q k + bias) v, with any order of axes, scalar factors and masks."""
+"""Finds softmax(scale q k + bias) v, with any order of axes, scalar factors and masks.
+
+The search starts at the last product, and walks back through the softmax to the product of queries and keys.
+It labels the axes of each array on the way with the labels that they have in the last product.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,7 +13,7 @@ from flaxlap._src.passes.einsums import einsum_of
 from flaxlap._src.passes.recognise.patterns import before_broadcast, only_changes_ones
 from flaxlap._src.passes.recognise.softmax import Softmax
 
-# Bounds the search through sums of many varying values, which branches.
+# The walk back from the softmax branches at each sum of two varying values, so its steps are bounded.
 _LONGEST_SPELLING = 12
 
 
@@ -22,32 +26,38 @@ class Labelled:
 
     @staticmethod
     def of(value: Value, labels: Sequence[Label | None]) -> "Labelled":
-        return Labelled(
-            value, tuple(label for label, size in zip(labels, value.shape) if label and size != 1)
-        )
+        """Takes a label for every axis, and drops those of the axes of size 1."""
+        kept = [label for label, size in zip(labels, value.shape) if label is not None and size != 1]
+        return Labelled(value, tuple(kept))
 
     @property
     def axes(self) -> dict[Label, int]:
-        return dict(zip(self.labels, (axis for axis, size in enumerate(self.value.shape) if size != 1)))
+        """The axis of the value that each label stands for."""
+        labelled_axes = [axis for axis, size in enumerate(self.value.shape) if size != 1]
+        return dict(zip(self.labels, labelled_axes))
 
     def beside(self, other: Value) -> "Labelled":
         """Labels a value that broadcasts against this one."""
-        labels = {axis: label for label, axis in self.axes.items()}
-        return Labelled.of(other, [*map(labels.get, range(other.ndim))])
+        label_of_axis = {axis: label for label, axis in self.axes.items()}
+        return Labelled.of(other, [label_of_axis.get(axis) for axis in range(other.ndim)])
 
     def before_layout_changes(self, graph: Graph) -> "Labelled":
+        """Walks back through transposes, and through steps that only add or drop axes of size 1."""
         node = graph.producer(self.value)
         if node and node.name == "transpose":
-            order = sorted(self.labels, key=lambda label: node.params["permutation"][self.axes[label]])
-            return Labelled(node.operands[0], tuple(order)).before_layout_changes(graph)
+            permutation = node.params["permutation"]
+            axes = self.axes
+            labels = sorted(self.labels, key=lambda label: permutation[axes[label]])
+            return Labelled(node.operands[0], tuple(labels)).before_layout_changes(graph)
         if node and only_changes_ones(node):
             return Labelled(node.operands[0], self.labels).before_layout_changes(graph)
         return self
 
 
-# A product of numbers, each with the exponent 1 or -1, and a sign.
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scale:
+    """A sign times a product of constant numbers. Each number comes with its exponent, which is 1 or -1."""
+
     sign: int = 1
     factors: tuple[tuple[Value, int], ...] = ()
 
@@ -57,7 +67,11 @@ class Scale:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scores:
-    """Has the derivatives of scale (a b) + bias_scale bias where each mask equals its flag, else none."""
+    """Describes the derivatives of the softmax's operand. Constant summands have none, and are left out.
+
+    Where every mask equals the flag beside it, they are the derivatives of scale (a b) + bias_scale bias,
+    for the two `factors` a and b of `product`. Elsewhere they are zero.
+    """
 
     product: Node | None = None
     factors: Sequence[Labelled] = ()
@@ -69,7 +83,9 @@ class Scores:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Attention(Form):
-    mix: Einsum  # the last product
+    """Computes probabilities @ value, where the probabilities are the softmax of the scores."""
+
+    mix: Einsum  # The last product, which mixes the values.
     probabilities: Labelled
     query: Labelled
     key: Labelled
@@ -78,80 +94,127 @@ class Attention(Form):
     is_planned = False
 
 
+def _with_product(found: Scores, node: Node, scores: Labelled) -> Scores | None:
+    """Ends the walk at the product that makes `scores`, if both of its operands vary."""
+    if len(node.varying) != 2:
+        return None
+    product = einsum_of(node)
+    # The axes of the result keep the labels that they have in the scores. The summed ones get new labels.
+    renamed = {product.out[axis]: label for label, axis in scores.axes.items()}
+    factors = []
+    for operand, labels in zip(node.operands, product.labels):
+        new_labels = [renamed.get(label, ("depth", label)) for label in labels]
+        factors.append(Labelled.of(operand, new_labels))
+    return dataclasses.replace(found, product=node, factors=factors)
+
+
+def _with_factor(found: Scores, graph: Graph, node: Node, position: int) -> Scores | None:
+    """Takes in a product with a constant number, or a division by one. The scores are operand `position`."""
+    factor = node.operands[1 - position]
+    number, _ = before_broadcast(graph, factor, range(factor.ndim))
+    divides_by_scores = node.name == "div" and position == 1
+    if factor.varies or number.size != 1 or divides_by_scores:
+        return None
+    exponent = 1 if node.name == "mul" else -1
+    return dataclasses.replace(found, scale=found.scale.times(1, (factor, exponent)))
+
+
+def _with_mask(found: Scores, node: Node, position: int, scores: Labelled) -> Scores | None:
+    """Takes in a choice between a constant and the scores, which are operand `position`."""
+    if len(node.operands) != 3 or len(node.varying) != 1:
+        return None
+    if found.bias:
+        return None  # A bias that is added after the mask would vary where the mask is false.
+    mask = scores.beside(node.operands[0])
+    flag = position - 1  # The mask is operand 0, and the two cases follow it.
+    return dataclasses.replace(found, masks=(*found.masks, (mask, flag)))
+
+
+def _sign_of_operand(node: Node, position: int) -> int:
+    is_subtracted = node.name == "sub" and position == 1
+    return -1 if node.name == "neg" or is_subtracted else 1
+
+
+def _with_sum(found: Scores, node: Node, position: int, scores: Labelled) -> Scores | None:
+    """Takes in a negation, a sum or a difference. The scores are operand `position`."""
+    scale = found.scale.times(_sign_of_operand(node, position))
+    if len(node.varying) != 2:
+        return dataclasses.replace(found, scale=scale)
+    if found.bias:
+        return None  # There is room for one bias only.
+    bias = scores.beside(node.operands[1 - position])
+    bias_scale = found.scale.times(_sign_of_operand(node, 1 - position))
+    return dataclasses.replace(found, scale=scale, bias=bias, bias_scale=bias_scale)
+
+
 def _read_scores(
     graph: Graph, scores: Labelled, found: Scores, steps: int = _LONGEST_SPELLING
 ) -> Scores | None:
     """Walks back to the product that made `scores`. `found` has the steps between them and the softmax."""
     scores = scores.before_layout_changes(graph)
     node = graph.made_by(scores.value, "dot_general", "mul", "div", "neg", "add", "sub", "select_n")
-    if node is None or not steps or any(x.dtype != scores.value.dtype for x in node.varying):
+    if node is None or steps == 0 or any(x.dtype != scores.value.dtype for x in node.varying):
         return None
     if node.name == "dot_general":
-        inner = einsum_of(node)
-        names = {inner.out[axis]: label for label, axis in scores.axes.items()}
-        labels = ([names.get(label, ("depth", label)) for label in own] for own in inner.labels)
-        factors = [*map(Labelled.of, node.operands, labels)]
-        return dataclasses.replace(found, product=node, factors=factors) if len(node.varying) == 2 else None
+        return _with_product(found, node, scores)
 
-    def sign(position: int) -> int:
-        return -1 if node.name == "neg" or (node.name == "sub" and position) else 1
-
+    # Any varying operand of full size may be the one that leads to the product.
     for position, x in enumerate(node.operands):
         if not x.varies or x.shape != scores.value.shape:
             continue
-        other, step = (
-            node.operands[position - 1],
-            dataclasses.replace(found, scale=found.scale.times(sign(position))),
-        )
         if node.name in ("mul", "div"):
-            number = before_broadcast(graph, other, range(other.ndim))[0]
-            if other.varies or number.size != 1 or (node.name == "div" and position):
-                return None
-            step = dataclasses.replace(
-                found, scale=found.scale.times(1, (other, 1 if node.name == "mul" else -1))
-            )
+            extended = _with_factor(found, graph, node, position)
         elif node.name == "select_n":
-            # A bias that is added later would vary where the mask is false.
-            if len(node.operands) != 3 or len(node.varying) != 1 or found.bias:
-                return None
-            step = dataclasses.replace(
-                found, masks=(*found.masks, (scores.beside(node.operands[0]), position - 1))
-            )
-        elif len(node.varying) == 2:
-            if found.bias:
-                return None
-            step = dataclasses.replace(
-                step, bias=scores.beside(other), bias_scale=found.scale.times(sign(1 - position))
-            )
-        if read := _read_scores(graph, Labelled(x, scores.labels), step, steps - 1):
-            return read
+            extended = _with_mask(found, node, position, scores)
+        else:
+            extended = _with_sum(found, node, position, scores)
+        if extended is None:
+            return None
+        complete = _read_scores(graph, Labelled(x, scores.labels), extended, steps - 1)
+        if complete:
+            return complete
     return None
 
 
-def _with_weights_on(side: int, graph: Graph, node: Node) -> Attention | None:
+def _as_attention(graph: Graph, node: Node, side: int) -> Attention | None:
+    """Reads a product as attention, with the probabilities as operand `side` and the values as the other."""
     mix = einsum_of(node)
-    weights, value = (Labelled.of(node.operands[i], mix.labels[i]) for i in (side, 1 - side))
-    weights = weights.before_layout_changes(graph)
-    softmax = (maker := graph.producer(weights.value)) and maker.op
-    summed = [label for label in weights.labels if label not in mix.out]
-    if not isinstance(softmax, Softmax) or [weights.axes[label] for label in summed] != [softmax.axis]:
+    probabilities = Labelled.of(node.operands[side], mix.labels[side]).before_layout_changes(graph)
+    value = Labelled.of(node.operands[1 - side], mix.labels[1 - side])
+
+    # The product must sum over just the axis of the softmax, which is the one that counts the keys.
+    maker = graph.producer(probabilities.value)
+    if not maker or not isinstance(maker.op, Softmax):
         return None
-    scores = _read_scores(graph, Labelled(softmax.scores, weights.labels), Scores())
-    if scores is None or not weights.value.dtype == value.value.dtype == mix.dtype:
+    softmax = maker.op
+    summed = [label for label in probabilities.labels if label not in mix.out]
+    if [probabilities.axes[label] for label in summed] != [softmax.axis]:
         return None
-    query, key = sorted(scores.factors, key=lambda factor: summed[0] in factor.labels)
-    of_keys = set(key.labels) & set(weights.labels)
-    if of_keys != set(value.labels) & set(weights.labels) or of_keys - set(query.labels) != set(summed):
+    (key_axis,) = summed
+
+    scores = _read_scores(graph, Labelled(softmax.scores, probabilities.labels), Scores())
+    if scores is None or not (probabilities.value.dtype == value.value.dtype == mix.dtype):
         return None
-    return Attention(mix, weights, query, key, value, scores)
+    query, key = sorted(scores.factors, key=lambda factor: key_axis in factor.labels)
+
+    # Keys and values must have the same axes of the probabilities, and queries all but one of those.
+    axes_of_keys = set(key.labels) & set(probabilities.labels)
+    axes_of_values = set(value.labels) & set(probabilities.labels)
+    if axes_of_keys != axes_of_values or axes_of_keys - set(query.labels) != {key_axis}:
+        return None
+    return Attention(mix, probabilities, query, key, value, scores)
 
 
 def match(graph: Graph, node: Node) -> Node | None:
     if node.name != "dot_general" or not all(x.size for x in node.operands):
         return None
-    if not (found := _with_weights_on(0, graph, node) or _with_weights_on(1, graph, node)):
+    form = _as_attention(graph, node, side=0) or _as_attention(graph, node, side=1)
+    if form is None:
         return None
-    parts = [part.value for part in (found.query, found.key, found.value, found.scores.bias) if part]
-    group = graph.group(found, node, [x for x in parts if x.varies])
+    parts = [form.query, form.key, form.value]
+    if form.scores.bias:
+        parts.append(form.scores.bias)
+    group = graph.group(form, node, [part.value for part in parts if part.value.varies])
     # Values or a bias that are made from the scores would hide those from the group's body.
-    return group if group.body and found.scores.product in group.body.nodes else None
+    holds_scores = group.body is not None and form.scores.product in group.body.nodes
+    return group if holds_scores else None
