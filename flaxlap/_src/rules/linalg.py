@@ -1,4 +1,4 @@
-"""Linear solves, which include the inverse."""
+"""The rule of linear solves, which include the inverse."""
 
 from collections.abc import Sequence
 
@@ -11,42 +11,81 @@ from flaxlap._src.interpret import pipeline
 from flaxlap._src.interpret.context import Call, Result, rule_for
 from flaxlap._src.interpret.push_forward import Arrays, Linearised
 from flaxlap._src.passes import axes
+from flaxlap._src.passes.axes import Tie
 from flaxlap._src.rules.generic import nested_jvp
+
+
+def _constant_count(call: Call) -> int:
+    """Counts the arguments that the solve's functions close over. The right-hand sides follow them."""
+    return sum(call.params["const_lengths"])
+
+
+def _solve(call: Call, sides: Sequence[jax.Array]) -> list[jax.Array]:
+    """Returns A^-1 applied to other right-hand sides."""
+    # This runs the whole primitive, not its solver alone, so that the result has the implicit derivative.
+    constants = call.values[: _constant_count(call)]
+    results = call.node.apply(*constants, *sides)
+    return list(results[: len(sides)])
+
+
+def _residuals(call: Call, solution: Sequence[Operand]) -> list[Operand]:
+    """Returns the jets of b - A x, where x is `solution`."""
+    matvec = call.params["jaxprs"].matvec
+    matrix_args = call.args[: call.params["const_lengths"].matvec]
+    right_sides = call.args[_constant_count(call) :]
+
+    def residual(matrix: Arrays, xs: Arrays, sides: Arrays) -> list[jax.Array]:
+        products = versions.as_function(matvec)(*matrix, *xs)
+        return [side - product for side, product in zip(sides, products)]
+
+    return pipeline.apply(residual, call.context, matrix_args, solution, right_sides)
+
+
+def _solver_ties(call: Call, solution: Sequence[jax.Array]) -> list[Tie]:
+    """Returns the axes along which the solver treats the right-hand sides independently."""
+    lengths = call.params["const_lengths"]
+    start = lengths.matvec + lengths.vecmat
+    solver_args = call.values[start : start + lengths.solve]
+
+    def solver(*sides: jax.Array) -> Sequence[jax.Array]:
+        results = versions.as_function(call.params["jaxprs"].solve)(*solver_args, *sides)
+        return results[: len(sides)]
+
+    return axes.ties_through(jax.make_jaxpr(solver)(*solution))
 
 
 @rule_for("custom_linear_solve")
 def linear_solve(call: Call) -> Result:
-    """For A x = b: J_x = A^-1 (J_b - J_A x), and L_x = A^-1 (L_b - L_A x - 2 <J_A, J_x>)."""
+    """Returns the jet of the solution x of A x = b.
+
+    Differentiating the equation gives J_x = A^-1 (J_b - J_A x) and L_x = A^-1 (L_b - L_A x - 2 <J_A, J_x>).
+    Both brackets are derivatives of the residual b - A x. The first is its Jacobian if x is held constant.
+    The second is its Laplacian if x has its Jacobian, but no Laplacian yet.
+    """
     if call.context.algebra.metric is None:
         return nested_jvp(call)
-    lengths, jaxprs, context = call.params["const_lengths"], call.params["jaxprs"], call.context
-    start = lengths.matvec + lengths.vecmat
-    matrix, right = call.args[: lengths.matvec], call.args[sum(lengths) :]
-    solver_args = call.values[start : start + lengths.solve]
+    side_count = len(call.args) - _constant_count(call)
     results = call.primals()
-    solution = results[: len(right)]
+    solution = results[:side_count]
+    auxiliary_results = results[side_count:]
 
-    def solve(*sides: jax.Array) -> list[jax.Array]:
-        # The whole primitive, not its solver alone, so that the result has the implicit derivative.
-        return [*call.node.apply(*call.values[: sum(lengths)], *sides)][: len(right)]
+    first_order_sides = []
+    for residual in _residuals(call, solution):
+        jacobian, _ = derivatives_of(residual)
+        first_order_sides.append(JetArray.of(value_of(residual), jacobian, None))
+    ties = _solver_ties(call, solution)
+    solve_map = Linearised(first_order_sides, solution, lambda _, sides: _solve(call, sides), ties)
+    first_order_solution = solve_map.push()
 
-    def residuals(xs: Sequence[Operand]) -> list[Operand]:
-        def residual(matrix: Arrays, xs: Arrays, right: Arrays) -> list[jax.Array]:
-            return [b - ax for b, ax in zip(right, versions.as_function(jaxprs.matvec)(*matrix, *xs))]
+    second_order_sides = [derivatives_of(residual)[1] for residual in _residuals(call, first_order_solution)]
+    laplacians: Sequence[MaybeArray] = [None] * side_count
+    if any(side is not None for side in second_order_sides):
+        filled_sides = []
+        for x, side in zip(solution, second_order_sides):
+            filled_sides.append(jnp.zeros_like(x) if side is None else side)
+        laplacians = _solve(call, filled_sides)
 
-        return pipeline.apply(residual, context, matrix, xs, right)
-
-    first = [JetArray.of(value_of(r), derivatives_of(r)[0], None) for r in residuals(solution)]
-    solver = jax.make_jaxpr(lambda *b: versions.as_function(jaxprs.solve)(*solver_args, *b)[: len(b)])(
-        *solution
-    )
-    ties = axes.ties_through(solver)
-    slopes = Linearised(first, solution, lambda _, sides: solve(*sides), ties).push()
-    second = [derivatives_of(r)[1] for r in residuals(slopes)]
-    laplacians: Sequence[MaybeArray] = second
-    if any(lap is not None for lap in second):
-        laplacians = solve(*(jnp.zeros_like(x) if lap is None else lap for x, lap in zip(solution, second)))
-    return [
-        *(JetArray.of(x.value, x.jacobian, lap) for x, lap in zip(slopes, laplacians)),
-        *results[len(right) :],
+    jets = [
+        JetArray.of(x.value, x.jacobian, laplacian) for x, laplacian in zip(first_order_solution, laplacians)
     ]
+    return [*jets, *auxiliary_results]

@@ -1,13 +1,19 @@
-"""Derivatives that a scatter with traced positions has summed into rows.
+"""Stores the derivatives that a scatter at traced positions has summed into rows.
 
-No row has a bound on how many it receives, only all rows together. So they stay on their edges: each entry
-has a traced row and a traced input. Edges are stacked in T layers, each with as many as the value has rows.
+Any one row may receive any number of updates; only their total is known while tracing. So the derivatives
+stay on their edges. An edge is one update, and has a traced row. An entry is one slot of one edge, and has a
+traced direction.
+
+Shapes in this file use E for the number of edges, K for the slots of each, and N for the rows of the value.
+The edges are padded and stacked in T layers of N each. One layer then has the shape of the value, so the
+usual rules can run on it.
 """
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,179 +25,267 @@ from flaxlap._src.algebra.jet import JetArray
 from flaxlap._src.algebra.support import DEAD, Index, Shape
 from flaxlap._src.algebra.term import Term, masked
 
-Entries = tuple[
-    jax.Array, jax.Array, jax.Array
-]  # of each: its row, its input, and its data without that axis
 _serials = itertools.count()
 
 
-def _layered(x: jax.Array, count: int, fill: int) -> jax.Array:
-    """[K, E, ...] as [T, K, count, ...]."""
-    padding = [(0, 0), (0, -x.shape[1] % count), *[(0, 0)] * (x.ndim - 2)]
-    return jnp.pad(x, padding, constant_values=fill).reshape(len(x), -1, count, *x.shape[2:]).swapaxes(0, 1)
+class Entries(NamedTuple):
+    """A flat list of derivatives. The first axis of each array counts the entries."""
+
+    rows: jax.Array
+    directions: jax.Array
+    data: jax.Array  # Its other axes are those of the value, without the axis of the rows.
 
 
-def _by_slot(x: jax.Array) -> jax.Array:
-    """[T, K, N, ...] as [K, E, ...]."""
+def _to_layers(x: jax.Array, row_count: int, fill: int) -> jax.Array:
+    """Turns [K, E, ...] into [T, K, N, ...], and pads the last layer with `fill`."""
+    padding = [(0, 0)] * x.ndim
+    padding[1] = (0, -x.shape[1] % row_count)
+    padded = jnp.pad(x, padding, constant_values=fill)
+    return padded.reshape(len(x), -1, row_count, *x.shape[2:]).swapaxes(0, 1)
+
+
+def _from_layers(x: jax.Array) -> jax.Array:
+    """Turns [T, K, N, ...] into [K, E, ...], where E includes the padding."""
     return x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:])
 
 
 @dataclasses.dataclass(eq=False)
 class Links:
-    """Where the entries of one scatter belong. An entry that counts for nothing has the input DEAD.
+    """Says where the entries of one scatter belong. An entry that counts for nothing has the direction DEAD.
 
-    Edges find each other by the identity of their links. So a link that leaves a checkpoint stays the same
-    object, and gets the checkpoint's results as its arrays.
+    Two `Edges` find their common entries by the identity of their links. Links that leave a checkpoint must
+    therefore stay the same object, and get the checkpoint's results as their arrays.
     """
 
     rows: jax.Array  # [T, N]
-    inputs: jax.Array  # [T, K, N]
-    whole: "tuple[Links, int] | None" = None  # what this is a slice of, and from which row
+    directions: jax.Array  # [T, K, N]
+    slice_of: "tuple[Links, int] | None" = None  # The links that these were cut from, and at which row.
     _shifts: "dict[tuple[int, int], Links]" = dataclasses.field(default_factory=dict)
-    serial: int = dataclasses.field(default_factory=lambda: next(_serials))
+    serial: int = dataclasses.field(default_factory=lambda: next(_serials))  # Gives links a fixed order.
 
     @staticmethod
-    def of(rows: jax.Array, inputs: jax.Array, count: int) -> "Links":
-        """From rows[E] and inputs[K, E]. An edge to none of the `count` rows is dropped."""
-        inputs = jnp.where(((rows >= 0) & (rows < count))[None], inputs, DEAD)
-        rows = jnp.clip(rows, 0, count - 1).astype(jnp.int32)
-        return Links(_layered(rows[None], count, 0)[:, 0], _layered(inputs, count, DEAD))
+    def of(rows: jax.Array, directions: jax.Array, row_count: int) -> "Links":
+        """Makes links from rows[E] and directions[K, E]. An edge whose row is out of range is dropped."""
+        is_in_range = (rows >= 0) & (rows < row_count)
+        directions = jnp.where(is_in_range[None], directions, DEAD)
+        rows = jnp.clip(rows, 0, row_count - 1).astype(jnp.int32)
+        layered_rows = _to_layers(rows[None], row_count, 0)[:, 0]
+        layered_directions = _to_layers(directions, row_count, DEAD)
+        return Links(layered_rows, layered_directions)
 
     def flat(self) -> tuple[jax.Array, jax.Array]:
-        """The row and the input of each entry."""
-        return jnp.broadcast_to(self.rows[:, None], self.inputs.shape).ravel(), self.inputs.ravel()
+        """Returns the row and the direction of each entry."""
+        rows = jnp.broadcast_to(self.rows[:, None], self.directions.shape)
+        return rows.ravel(), self.directions.ravel()
 
-    def shifted(self, start: int, count: int) -> "Links":
-        whole, offset = self.whole or (self, 0)
-        if (offset + start, count) == (
-            0,
-            whole.rows.shape[1],
-        ):  # slices that are joined again share their edges
+    def shifted(self, start: int, row_count: int) -> "Links":
+        """Returns the links for a value of `row_count` rows, whose first row is row `start` here."""
+        whole, offset = self.slice_of or (self, 0)
+        start_in_whole = offset + start
+        if start_in_whole == 0 and row_count == whole.rows.shape[1]:
+            # Slices that are joined again share their edges.
             return whole
-        if (start, count) not in self._shifts:
-            links = Links.of(self.rows.ravel() - start, _by_slot(self.inputs), count)
-            self._shifts[start, count] = Links(links.rows, links.inputs, (whole, offset + start))
-        return self._shifts[start, count]
+        if (start, row_count) not in self._shifts:
+            links = Links.of(self.rows.ravel() - start, _from_layers(self.directions), row_count)
+            self._shifts[start, row_count] = Links(links.rows, links.directions, (whole, start_in_whole))
+        return self._shifts[start, row_count]
 
     def with_shifts(self) -> "list[Links]":
-        """These links, and all that `shifted` has made from them."""
-        return [self, *(links for shift in self._shifts.values() for links in shift.with_shifts())]
+        """Returns these links, and all that `shifted` has made from them."""
+        family = [self]
+        for shift in self._shifts.values():
+            family += shift.with_shifts()
+        return family
 
-    def live_in(self, data: jax.Array) -> jax.Array:
-        return masked(data, (self.inputs != DEAD).reshape(*self.inputs.shape, *[1] * (data.ndim - 3)))
+    def zero_dead_entries(self, data: jax.Array) -> jax.Array:
+        """Returns data[T, K, N, ...] with zeros in the entries that count for nothing."""
+        is_live = self.directions != DEAD
+        return masked(data, is_live.reshape(*is_live.shape, *[1] * (data.ndim - 3)))
 
-    def holding(self, data: jax.Array, axis: int) -> jax.Array:
-        """data[K, E, *others] as [T, K, *shape], for a value that has its rows on `axis`."""
-        layers = _layered(data, self.rows.shape[1], 0)[: len(self.rows)]  # a slice may have added padding
-        return jnp.moveaxis(self.live_in(layers), 2, 2 + axis)
+    def lay_out(self, data: jax.Array, axis: int) -> jax.Array:
+        """Turns data[K, E, ...] into [T, K, *shape], for a value of `shape` that has its rows on `axis`."""
+        layer_count, row_count = self.rows.shape
+        layers = _to_layers(data, row_count, 0)
+        # A slice may have added padding, which fills layers that these links do not have.
+        layers = layers[:layer_count]
+        return jnp.moveaxis(self.zero_dead_entries(layers), 2, 2 + axis)
 
 
-def _joined(arrays: Sequence[jax.Array]) -> jax.Array:
+def _join(arrays: Sequence[jax.Array]) -> jax.Array:
     return arrays[0] if len(arrays) == 1 else jnp.concatenate(arrays)
 
 
-def _first_of_equals(rows: jax.Array, inputs: jax.Array) -> jax.Array:
-    """For each entry, the first with its row and input; DEAD for one that counts for nothing."""
+def _first_of_equals(rows: jax.Array, directions: jax.Array) -> jax.Array:
+    """Returns for each entry the first one with the same row and direction, or DEAD if it is dead itself."""
     places = jnp.arange(len(rows), dtype=jnp.int32)
-    a, b, order = lax.sort((rows, inputs, places), num_keys=2, is_stable=True)
-    starts = lax.cummax(jnp.where((a != jnp.roll(a, 1)) | (b != jnp.roll(b, 1)), places, 0))
-    return jnp.where(inputs == DEAD, DEAD, places.at[order].set(order[starts], unique_indices=True))
+    # The sort is stable, so each run of equal entries begins with the first of them.
+    sorted_rows, sorted_directions, order = lax.sort((rows, directions, places), num_keys=2, is_stable=True)
+    is_new_row = sorted_rows != jnp.roll(sorted_rows, 1)
+    is_new_direction = sorted_directions != jnp.roll(sorted_directions, 1)
+    run_starts = lax.cummax(jnp.where(is_new_row | is_new_direction, places, 0))
+
+    is_dead = directions == DEAD
+    first = places.at[order].set(order[run_starts], unique_indices=True)
+    return jnp.where(is_dead, DEAD, first)
+
+
+def _merge_targets(index_directions: jax.Array, row_count: int, all_links: Sequence[Links]) -> jax.Array:
+    """Lists the slots of an index[K, N] and then the entries of `all_links`, and finds the first of equals.
+
+    The index comes first, so an entry that has the row and the direction of one of its slots goes there.
+    """
+    rows = [jnp.tile(jnp.arange(row_count, dtype=jnp.int32), len(index_directions))]
+    directions = [index_directions.ravel()]
+    for links in all_links:
+        entry_rows, entry_directions = links.flat()
+        rows.append(entry_rows)
+        directions.append(entry_directions)
+    return _first_of_equals(jnp.concatenate(rows), jnp.concatenate(directions))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Edges:
+    """The derivatives of a value that are stored on edges.
+
+    Attributes:
+      shape: The shape of the value.
+      axis: The axis of the value that counts its rows.
+      parts: The data [T, K, *shape] on the edges of each scatter.
+      clear_of: An index[K, N], or None. An index promises that within a row no two entries that hold data
+        have the same direction, and that none has a direction which the index names for that row. `on_edges`
+        relies on this to leave out the products of different entries. `cleared` establishes it.
+    """
+
     shape: Shape
-    axis: int  # of the rows
-    parts: Mapping[Links, jax.Array]  # the data, as [T, K, *shape]
-    # An index[K, N]. If given, no two entries of a row that hold data share an input, nor does one with this.
+    axis: int
+    parts: Mapping[Links, jax.Array]
     clear_of: Index | None = None
 
     @property
+    def row_count(self) -> int:
+        return self.shape[self.axis]
+
+    @property
     def width(self) -> int:
-        """For each row, on average."""
+        """How many entries a row has on average."""
         return sum(math.prod(data.shape[:2]) for data in self.parts.values())
 
     def flat(self) -> Entries:
-        moved = (jnp.moveaxis(data, 2 + self.axis, 2) for data in self.parts.values())
-        rows, inputs = zip(*(links.flat() for links in self.parts))
-        return _joined(rows), _joined(inputs), _joined([x.reshape(-1, *x.shape[3:]) for x in moved])
+        """Returns the entries of all parts in one list."""
+        rows_by_part, directions_by_part = zip(*(links.flat() for links in self.parts))
+        rows = _join(rows_by_part)
+        directions = _join(directions_by_part)
+        data_by_part = []
+        for data in self.parts.values():
+            rows_first = jnp.moveaxis(data, 2 + self.axis, 2)
+            data_by_part.append(rows_first.reshape(-1, *rows_first.shape[3:]))
+        return Entries(rows, directions, _join(data_by_part))
 
     def dense(self, size: int) -> Jacobian:
-        (rows, inputs, data), count = self.flat(), self.shape[self.axis]
-        total = jax.ops.segment_sum(data, inputs * count + rows, size * count)
-        total = jnp.moveaxis(total.reshape(size, count, *data.shape[1:]), 1, 1 + self.axis)
-        return Jacobian.of(self.shape, [Term(total, np.arange(size).reshape(-1, *[1] * len(self.shape)))])
+        """Returns the same derivatives as a Jacobian with a slot for each of the `size` directions."""
+        entries = self.flat()
+        targets = entries.directions * self.row_count + entries.rows
+        sums = jax.ops.segment_sum(entries.data, targets, size * self.row_count)
+        sums = sums.reshape(size, self.row_count, *entries.data.shape[1:])
+        data = jnp.moveaxis(sums, 1, 1 + self.axis)
+        index = np.arange(size).reshape(-1, *[1] * len(self.shape))
+        return Jacobian.of(self.shape, [Term(data, index)])
 
     def sum(self, axes: Sequence[int], size: int) -> Jacobian:
-        """Over axes that include that of the rows."""
-        _, inputs, data = self.flat()
-        data = data.sum([1 + axis - (axis > self.axis) for axis in axes if axis != self.axis])
+        """Returns the dense Jacobian of the sum over `axes`, which must include the axis of the rows."""
+        entries = self.flat()
+        # The data begins with the axis of the entries, and lacks that of the rows.
+        data_axes = [axis + 1 if axis < self.axis else axis for axis in axes if axis != self.axis]
+        data = entries.data.sum(data_axes)
+        by_direction = jax.ops.segment_sum(data, entries.directions, size)
         index = np.arange(size).reshape(-1, *[1] * (data.ndim - 1))
-        return Jacobian.of(data.shape[1:], [Term(jax.ops.segment_sum(data, inputs, size), index)])
+        return Jacobian.of(data.shape[1:], [Term(by_direction, index)])
 
-    def shifted(self, start: int, count: int) -> "Edges":
-        """For a value of `count` rows, the first of which is row `start` here. That may be negative."""
+    def shifted(self, start: int, row_count: int) -> "Edges":
+        """Returns the edges of a value of `row_count` rows, whose first row is row `start` here.
+
+        A slice has a `start` from zero on. A concatenation that puts other rows first has a negative one.
+        """
         parts: dict[Links, jax.Array] = {}
-        for old, data in self.parts.items():
-            links, data = (
-                old.shifted(start, count),
-                _by_slot(old.live_in(jnp.moveaxis(data, 2 + self.axis, 2))),
-            )
-            parts[links] = parts.get(links, 0) + links.holding(data, self.axis)
-        shape = (*self.shape[: self.axis], count, *self.shape[self.axis + 1 :])
-        is_inside = 0 <= start <= self.shape[self.axis] - count
-        return Edges(
-            shape,
-            self.axis,
-            parts,
-            self.clear_of[:, start : start + count] if is_inside and self.clear_of is not None else None,
-        )
+        for old_links, data in self.parts.items():
+            links = old_links.shifted(start, row_count)
+            rows_first = jnp.moveaxis(data, 2 + self.axis, 2)
+            by_edge = _from_layers(old_links.zero_dead_entries(rows_first))
+            parts[links] = parts.get(links, 0) + links.lay_out(by_edge, self.axis)
+
+        clear_of = None
+        is_slice = 0 <= start <= self.row_count - row_count
+        if is_slice and self.clear_of is not None:
+            clear_of = self.clear_of[:, start : start + row_count]
+        shape = (*self.shape[: self.axis], row_count, *self.shape[self.axis + 1 :])
+        return Edges(shape, self.axis, parts, clear_of)
 
     def __add__(self, other: "Edges") -> "Edges":
-        both = {
-            links: data + other.parts[links] for links, data in self.parts.items() if links in other.parts
-        }
-        return Edges(self.shape, self.axis, {**self.parts, **other.parts, **both})
+        parts = {**self.parts, **other.parts}
+        for links, data in self.parts.items():
+            if links in other.parts:
+                parts[links] = data + other.parts[links]
+        return Edges(self.shape, self.axis, parts)
 
-    def cleared(self, every: Sequence[Links], index: Index, names: jax.Array) -> tuple[Jacobian, "Edges"]:
-        """Adds up entries that share a row and an input, and moves those that `index`[K, N] names to it.
+    def cleared(
+        self, all_links: Sequence[Links], index: Index, index_directions: jax.Array
+    ) -> tuple[Jacobian, "Edges"]:
+        """Adds up the entries that share a row and a direction, and takes out those that `index` names.
 
-        `names` are the inputs of that index. The result has all of `every`, so that any such results line up.
+        Args:
+          all_links: The links of these edges, and maybe others. The result has a part for each of them, so
+            that all edges that are cleared with the same links line up entry by entry.
+          index: An index[K, N], which may hold aliases.
+          index_directions: The directions that `index` names.
+
+        Returns:
+          What was taken out, as a Jacobian with the slots of `index`, and the edges that remain.
         """
-        count, like = self.shape[self.axis], next(iter(self.parts.values()))
-        own = jnp.tile(jnp.arange(count, dtype=jnp.int32), len(index)), names.ravel()
-        first = _first_of_equals(*map(jnp.concatenate, zip(own, *(links.flat() for links in every))))
-        stops = [*itertools.accumulate([index.size, *(links.inputs.size for links in every)])]
-        targets = dict(zip(every, jnp.split(first, stops[:-1])[1:]))
-        total = jax.ops.segment_sum(self.flat()[2], _joined([targets[x] for x in self.parts]), stops[-1])
-        moved, *rest = jnp.split(total, stops[:-1])
-        parts = {
-            links: jnp.moveaxis(x.reshape(*links.inputs.shape, *x.shape[1:]), 2, 2 + self.axis)
-            for links, x in zip(every, rest)
-        }
-        moved = jnp.moveaxis(moved.reshape(*index.shape, *moved.shape[1:]), 1, 1 + self.axis)
-        terms = [Term(moved, along(index, self.axis, like.ndim - 2))] if len(index) else []
+        targets = _merge_targets(index_directions, self.row_count, all_links)
+        sizes = [index.size] + [links.directions.size for links in all_links]
+        *borders, total_size = itertools.accumulate(sizes)
+        targets_by_links = dict(zip(all_links, jnp.split(targets, borders)[1:]))
+
+        data = self.flat().data
+        data_targets = _join([targets_by_links[links] for links in self.parts])
+        sums = jax.ops.segment_sum(data, data_targets, total_size)
+        on_index, *on_links = jnp.split(sums, borders)
+
+        parts = {}
+        for links, flat_data in zip(all_links, on_links):
+            layers = flat_data.reshape(*links.directions.shape, *flat_data.shape[1:])
+            parts[links] = jnp.moveaxis(layers, 2, 2 + self.axis)
+
+        by_slot = on_index.reshape(*index.shape, *on_index.shape[1:])
+        taken_out = jnp.moveaxis(by_slot, 1, 1 + self.axis)
+        terms = []
+        if len(index):
+            terms.append(Term(taken_out, index_along(index, self.axis, taken_out.ndim - 1)))
         return Jacobian.of(self.shape, terms), Edges(self.shape, self.axis, parts, index)
 
 
-def along(index: Index, axis: int, rank: int) -> Index:
-    """index[K, N], for a value of `rank` that has its rows on `axis`."""
-    return index.reshape(len(index), *(index.shape[1] if a == axis else 1 for a in range(rank)))
+def index_along(index: Index, axis: int, rank: int) -> Index:
+    """Reshapes index[K, N] for a value that has `rank` axes, and its rows on `axis`."""
+    shape = [index.shape[1] if other == axis else 1 for other in range(rank)]
+    return index.reshape(len(index), *shape)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EdgeJet(JetArray):
-    """Its Jacobian is `jacobian` plus `edges`. Only the rules that know this ever get one."""
+    """A jet whose whole Jacobian is `jacobian` plus `edges`.
+
+    A rule that read only `jacobian` would be wrong, so `dispatch` hands such a jet only to those that know.
+    """
 
     edges: Edges = dataclasses.field(kw_only=True)
 
     def map_arrays(self, fn: Callable[[jax.Array], jax.Array]) -> "EdgeJet":
-        own = super().map_arrays(fn)
+        jet = super().map_arrays(fn)
         parts = {links: fn(data) for links, data in self.edges.parts.items()}
-        return EdgeJet(
-            own.value, own.jacobian, own.laplacian, edges=dataclasses.replace(self.edges, parts=parts)
-        )
+        edges = dataclasses.replace(self.edges, parts=parts)
+        return EdgeJet(jet.value, jet.jacobian, jet.laplacian, edges=edges)
 
-    def plus(self, jacobian: Jacobian | None = None) -> JetArray:
-        """With `jacobian` in place of the edges."""
-        return JetArray.of(self.value, self.jacobian + (jacobian or Jacobian(self.shape)), self.laplacian)
+    def without_edges(self, replacement: Jacobian | None = None) -> JetArray:
+        """Returns a plain jet, in which `replacement` takes the place of the edges if it is given."""
+        jacobian = self.jacobian + (replacement or Jacobian(self.shape))
+        return JetArray.of(self.value, jacobian, self.laplacian)
