@@ -1,13 +1,15 @@
 """Differentiates elementwise nodes on their values, as far as the jets need and in a safe unit."""
 
 import functools
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from flaxlap._src.algebra.jacobian import Jacobian
-from flaxlap._src.algebra.jet import JetArray, MaybeArray, filled, is_jet, linear
+from flaxlap._src.algebra.jet import JetArray, MaybeArray, Operand, filled, is_jet, linear, value_of
 from flaxlap._src.algebra.term import masked
 from flaxlap._src.interpret import units
 from flaxlap._src.interpret.algebras.interface import JetAlgebra
@@ -63,11 +65,27 @@ def slopes_of(chain: Node, scope: Scope, algebra: JetAlgebra, jacobian: Jacobian
     return Slopes(tower.value, None if tower.is_one(first) else first, second, higher, keep, unit)
 
 
-def _moving_parts(x: JetArray, is_holomorphic: bool) -> list[tuple[JetArray, complex]]:
-    """The parts of `x` that are differentiated apart, each with the factor that it has in `x`."""
-    if is_holomorphic or not jnp.iscomplexobj(x.value):
-        return [(x, 1)]
-    return [(x.map_arrays(jnp.real), 1), (x.map_arrays(jnp.imag), 1j)]
+class _Part(NamedTuple):
+    """A jet, or the real or imaginary part of one, that moves along a direction of its own."""
+
+    position: int  # Among the node's distinct operands.
+    whole: jax.Array  # The value of that operand.
+    jet: JetArray
+    factor: jax.Array  # The operand is the sum of its parts, each times this.
+
+
+def _parts(operands: Iterable[Operand], is_holomorphic: bool) -> list[_Part]:
+    parts = []
+    for position, x in enumerate(operands):
+        if not is_jet(x):
+            continue
+        one = jnp.ones((), x.dtype)
+        if is_holomorphic or not jnp.iscomplexobj(x.value):
+            parts.append(_Part(position, x.value, x, one))
+        else:
+            parts.append(_Part(position, x.value, x.map_arrays(jnp.real), one))
+            parts.append(_Part(position, x.value, x.map_arrays(jnp.imag), 1j * one))
+    return parts
 
 
 def _like(result: jax.Array, x: JetArray, keep: MaybeArray) -> JetArray:
@@ -87,25 +105,22 @@ def jet_of(call: Call, *, is_curved: bool, is_holomorphic: bool = True, may_drop
     """
     node, algebra = call.node, call.context.algebra
     operands = dict(zip(node.operands, call.args))
-    movers, parts = [], []
-    for position, x in enumerate(operands.values()):
-        for part, factor in _moving_parts(x, is_holomorphic) if is_jet(x) else ():
-            movers.append(position)
-            parts.append((part, jnp.asarray(factor, x.dtype), x))
+    parts = _parts(operands.values(), is_holomorphic)
     graph = Graph(tuple(operands), {}, (node,), node.results, node.results)
-    values = dict(zip(node.operands, call.values))
-    tower = Tower(graph, list(values.values()), movers * _DIRECTIONS)
+    movers = [part.position for part in parts] * _DIRECTIONS
+    tower = Tower(graph, [value_of(x) for x in operands.values()], movers)
 
     jets = []
-    for direction, (part, factor, whole) in enumerate(parts):
-        unit = None
+    for direction, part in enumerate(parts):
+        dtype, unit, keep = part.whole.dtype, None, None
         if is_curved:
-            size = abs(whole.value).astype(whole.dtype)
-            change = functools.partial(_probe, tower, direction + len(parts), factor * size)
-            unit = algebra.unit(whole.value, part.jacobian, change)
-        tower.move(direction, factor if unit is None else factor * unit.astype(whole.dtype))
-        keep = _is_kept(tower, direction + 2 * len(parts), whole.value) if may_drop else None
-        in_unit = units.measured_in(None if unit is None else unit.astype(part.dtype), part)
+            tangent = part.factor * abs(part.whole).astype(dtype)
+            change = functools.partial(_probe, tower, direction + len(parts), tangent)
+            unit = algebra.unit(part.whole, part.jet.jacobian, change)
+        if may_drop:
+            keep = _is_kept(tower, direction + 2 * len(parts), part.whole)
+        tower.move(direction, part.factor if unit is None else part.factor * unit.astype(dtype))
+        in_unit = units.measured_in(None if unit is None else unit.astype(part.jet.dtype), part.jet)
         jets.append(_like(tower.value, in_unit, keep))
     unused = (0,) * ((_DIRECTIONS - 1) * len(parts))
     return JetArray.of(tower.value, *algebra.series(jets, lambda orders: tower.derivative(orders + unused)))

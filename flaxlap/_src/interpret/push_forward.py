@@ -70,7 +70,7 @@ class Linearised:
     @functools.cached_property
     def _tied_axes(self) -> list[list[int]]:
         """For each jet and then each result, its axis in every tie that runs through all of them."""
-        shapes = [x.shape for x in (*self.jets, *self.results)]
+        shapes = [x.shape for x in (*self.values, *self.results)]
         tied: list[list[int]] = [[] for _ in shapes]
         for tie in self.ties:
             axes = [axis for axis in tie if axis is not None]

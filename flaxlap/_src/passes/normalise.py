@@ -109,7 +109,7 @@ class _Normaliser(Builder):
             return self.call(*replacement, source)
         return patterns.unchanged(node, self.producers)
 
-    def _expand_by_primitive_rule(self, node: Node) -> list[Value] | None:
+    def _expand_by_primitive_rule(self, node: Node) -> Sequence[Value] | None:
         equation = node.source.equation
         if equation.primitive not in staging.primitive_rules:
             return None

@@ -97,6 +97,6 @@ attention = Op(
     accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
     has_run=lambda shapes: shapes["key"][0] <= 64,
     derivative=by_parts(_HEAD_AXES, (2, 1)),
-    checks=[_shapes(14, 12), _shapes(19, 5), _shapes(42, 12), _shapes(64, 12)],
+    checks=[_shapes(14, 12), _shapes(19, 5), _shapes(42, 12), _shapes(64, 12), _shapes(70, 12)],
     admissible=lambda name, x: x > -1 if name == "mask" else x,
 )

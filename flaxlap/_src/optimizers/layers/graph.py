@@ -6,11 +6,10 @@ from typing import cast
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, primitives
+from jax.extend.core import Literal
 
 from flaxlap._src import versions
-
-_CALLS = ("jit", "closed_call", "eval_jaxpr")
+from flaxlap._src.ir import calls
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -100,11 +99,11 @@ def _add(
     eqn: versions.Equation, args: list[Value], nodes: list[Node], within: tuple[Node, ...]
 ) -> list[Value]:
     primitive = eqn.primitive
-    node = Node(primitive.name if versions.is_jax_primitive(primitive) else "", eqn, args, within)
+    node = Node(versions.name_of(eqn) if versions.is_jax_primitive(primitive) else "", eqn, args, within)
     if primitive.name == "flaxlap_kernel":
         reference = jax.make_jaxpr(eqn.params["site"].reference)(*(x.aval for x in args))
         return _inline(reference, args, nodes, within)
-    if node.name in _CALLS or primitive is primitives.remat_p or primitive.name == "flaxlap_marker":
+    if calls.kind_of(eqn) in calls.TRANSPARENT or primitive.name == "flaxlap_marker":
         first = len(nodes)
         results = _inline(versions.sub_jaxprs(eqn)[0], args, nodes, within)
         for inner in nodes[first:]:
