@@ -143,3 +143,24 @@ def test_a_value_that_reaches_a_product_twice():
         return jnp.tanh(edges @ GAIN), jnp.einsum("ij,ij->", gram, gram)
 
     assert_matches_oracle(fn, X)
+
+
+@pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"])
+def test_newer_call_primitives_get_the_same_plan(flag):
+    if flag not in jax.config.values:
+        pytest.skip("this JAX has no such flag")
+
+    def plan():
+        sine = jax.custom_vjp(jnp.sin)
+        sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (g * jnp.cos(x),))
+        layer = jax.checkpoint(lambda h: jax.nn.softplus(h @ normal(0, 3, 3)))
+        fn = lambda x: jnp.linalg.slogdet(sine(layer(x)))[1]
+        assert_matches_oracle(fn, normal(1, 3, 3), reverse=True)
+        return [(row.plan, row.width) for row in flaxlap.explain(fn, normal(1, 3, 3)).rows]
+
+    expected = plan()
+    jax.config.update(flag, True)
+    try:
+        assert plan() == expected
+    finally:
+        jax.config.update(flag, False)

@@ -54,7 +54,7 @@ RESCALED = {
     "log_modulus": lambda x, unit: jnp.log(abs(unit * jnp.exp(1j * x.sum() - jnp.cos(x @ x)))),
     "complex_log": lambda x, unit: jnp.log(jnp.sum(unit * jnp.exp(1j * x)) * unit).imag,
     "quotient": lambda x, unit: jnp.sum(unit * jnp.sin(x)) / jnp.sum(unit * jnp.exp(x)),
-    "angle": lambda x, unit: jnp.arctan2(*(unit * jnp.cos(x))[1:]),
+    "angle": lambda x, unit: jnp.arctan2(*(unit * jnp.cos(x + x[0]))[1:]),
     "gaussian": lambda x, unit: jnp.exp(-jnp.sum((unit * x) ** 2) / unit**2),
     "custom_root": lambda x, unit: safe_root(jnp.sum((unit * x) ** 2)) / unit,
     "layers": lambda x, unit: jnp.tanh(jnp.sin(x @ UP) * unit @ (MIDDLE * unit) / unit**2) @ DOWN,
@@ -167,3 +167,15 @@ def test_restart_in_unlike_units(rescaled):
     exact = lambda x: nested_autodiff(fn, x, np.diag(weights / of_inputs**2))[1:]
     assert any(row.width == 8 for row in flaxlap.explain(in_units, np.ones(40, "f4")).rows)
     assert_right_in_float32(jax.vmap(ours), jax.vmap(exact), normal(5, 4, 40))
+
+
+def test_higher_derivatives_where_inputs_and_features_both_have_unlike_units():
+    of_inputs = np.array([2.0**32, 2.0**-37, 2.0**6], "f4")
+    of_features = (2.0 ** np.arange(-32, 32, 8)).astype("f4")
+    fn = lambda y: (
+        jnp.tanh((jnp.sin(y / of_inputs) * 2.0**20) @ (UP * of_features / 2.0**20) / of_features) @ DOWN
+    )
+    a, b, c = (float(size) * partial for size, partial in zip(of_inputs, flaxlap.partials(3)))
+    operators = a * b * c, a * c**2
+    exact = lambda y: by_nested_jvp(fn, operators, y)
+    assert_right_in_float32(flaxlap.derivatives(fn, operators), exact, X * of_inputs)

@@ -13,7 +13,7 @@ from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.interpret import restart
 from flaxlap._src.interpret.context import RULES, Call, Context, Declined, Result, Step
-from flaxlap._src.interpret.neighbours import dispatch as neighbours
+from flaxlap._src.interpret.neighbours import dispatch
 from flaxlap._src.interpret.neighbours.edges import EdgeJet
 from flaxlap._src.ir.graph import Graph, Node, Value
 from flaxlap._src.passes.plan.restarts import Finish, Restart
@@ -71,7 +71,7 @@ def _on_jets(call: Call) -> Sequence[Operand]:
         call.context.journal.append(step)
         scope = jax.named_scope(step.scope)
     with call.node.source.context(), scope:
-        results = neighbours.run(call, functools.partial(_by_rule, step=step))
+        results = dispatch.run(call, functools.partial(_by_rule, step=step))
     step.results = [] if step.declined else _indices(results)
     step.on_edges = max((x.edges.width for x in results if isinstance(x, EdgeJet)), default=0)
     return [x.value if is_jet(x) and _is_constant(x) else x for x in results]
@@ -96,14 +96,14 @@ def evaluate(plan: Graph, args: Sequence[Operand], context: Context) -> list[Ope
         current = contexts.get(node.restart, context)
         if isinstance(node.op, Restart):
             with node.source.context():
-                x = neighbours.resolved(operands[0], current)
+                x = dispatch.resolved(operands[0], current)
                 seed, restarted = restart.begin(x, current.metric, current.kernels)
             contexts[node.results[1]] = context.with_metric(restarted.metric)
             return seed, restarted
         if isinstance(node.op, Finish):
             x, restarted = operands
             with node.source.context():
-                return [restarted.finish(neighbours.resolved(x, contexts[node.operands[1]]))]
+                return [restarted.finish(dispatch.resolved(x, contexts[node.operands[1]]))]
         return _run_node(node, operands, [y in plan.wanted for y in node.results], current)
 
     return plan.evaluate(args, apply)

@@ -10,7 +10,7 @@ from flaxlap._src import versions
 from flaxlap._src.algebra.jet import Operand, is_jet, value_of
 from flaxlap._src.interpret import interpreter, restart
 from flaxlap._src.interpret.context import Context
-from flaxlap._src.interpret.neighbours import dispatch as neighbours
+from flaxlap._src.interpret.neighbours import dispatch
 from flaxlap._src.interpret.neighbours.aliases import Aliases
 from flaxlap._src.ir.graph import Value
 from flaxlap._src.ir.origins import Origins
@@ -50,7 +50,7 @@ def run(
         wanted = [True] * len(versions.closed(jaxpr).out_avals)
     aliases = None if context.algebra.metric is None else Aliases()
     context = dataclasses.replace(context, aliases=aliases, origins=Origins())
-    return [neighbours.resolved(y, context) for y in run_within(jaxpr, args, context, wanted)]
+    return [dispatch.resolved(y, context) for y in run_within(jaxpr, args, context, wanted)]
 
 
 def apply(fn: Callable[..., Any], context: Context, *args: Any) -> Any:

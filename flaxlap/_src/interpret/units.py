@@ -6,9 +6,10 @@ derivative gets the factor unit^k, and J is divided by the unit. Any unit gives 
 range, so it is held constant under differentiation.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, times
@@ -42,36 +43,32 @@ def from_value(x: jax.Array, change: jax.Array) -> jax.Array:
     return jnp.minimum(jnp.maximum(balanced, jnp.minimum(size, 1)), jnp.maximum(size, 1))
 
 
-def from_rows(rows: Term, span: Span) -> jax.Array | None:
-    """The unit for any number of derivatives, from the rows that will be multiplied. None if none will be.
+def from_rows(x: jax.Array, rows: Term, span: Span) -> jax.Array | None:
+    """The unit for any number of derivatives at x, given the rows of x. None if no rows get multiplied.
 
-    It is below 1 only if all those rows are small, and above 1 only if all of first order are large. Either
-    way it moves both the powers of the rows and the derivatives of g towards the size of their product.
+    It is the size of x, unless x is tiny or huge by chance. So it is kept so near the size of the rows that
+    their highest power uses up at most half of the range.
     """
-    dtype = jnp.finfo(rows.data.dtype).dtype
+    dtype = jnp.finfo(x.dtype).dtype
+    leeway = _power_of_range(dtype, 0.5 / span.order)
     orders = [len(pivot) for pivot in span.pivots]
-    factors = set(span.table.left.tolist())
-    largest, smallest = None, None
+    multiplied = set(span.table.left.tolist())
+    sizes = []
     for slot, row in enumerate(rows.index.ravel().tolist()):
-        if row not in factors:
-            continue
-        size = abs(lax.index_in_dim(lax.stop_gradient(rows.data), slot, keepdims=False))
-        size = jnp.where(jnp.isfinite(size), size, 0)
-        # A higher row may exceed the unit, since fewer such rows fit into one product.
-        allowance = _power_of_range(dtype, 0.4 * (orders[row] - 1) / span.order)
-        largest = size / allowance if largest is None else jnp.maximum(largest, size / allowance)
-        if orders[row] == 1:
-            size = jnp.where(size > 0, size, np.inf)
-            smallest = size if smallest is None else jnp.minimum(smallest, size)
-    if largest is None:
+        if row in multiplied:
+            size = abs(lax.index_in_dim(lax.stop_gradient(rows.data), slot, keepdims=False))
+            # A higher row may be larger, since fewer such rows fit into one product.
+            sizes.append(jnp.where(jnp.isfinite(size), size, 0) / leeway ** (orders[row] - 1))
+    if not sizes:
         return None
+    largest = functools.reduce(jnp.maximum, sizes)
+    size = abs(lax.stop_gradient(x))
+    unit = jnp.minimum(
+        jnp.maximum(jnp.where(jnp.isfinite(size), size, 1), largest / leeway), largest * leeway
+    )
     # Rows that are all zero must not meet a derivative that has overflowed.
-    small = jnp.where(largest > 0, largest, _power_of_range(dtype, -1 / 3))
-    small = jnp.maximum(small, _power_of_range(dtype, -0.9))
-    if smallest is None:
-        return jnp.minimum(small, 1)
-    large = jnp.where(jnp.isfinite(smallest), jnp.maximum(smallest, 1), 1)
-    return jnp.where(small < 1, small, large)
+    unit = jnp.where(largest > 0, unit, _power_of_range(dtype, -1 / 3))
+    return jnp.maximum(unit, _power_of_range(dtype, -0.9))
 
 
 def measured_in(unit: MaybeArray, x: JetArray) -> JetArray:

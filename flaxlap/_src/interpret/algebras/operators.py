@@ -80,7 +80,7 @@ class OperatorAlgebra(JetAlgebra):
 
     def unit(self, x: jax.Array, jacobian: Jacobian, change: Callable[[], jax.Array]) -> MaybeArray:
         term = taylor.rows_of(jacobian)
-        return units.from_rows(term, self.span) if term else None
+        return units.from_rows(x, term, self.span) if term else None
 
     def compose(self, slopes: Slopes, x: JetArray, kernels: str) -> JetArray:
         """g(u + n) is the sum of g^(k)(u) n^k / k!."""

@@ -26,7 +26,7 @@ def _is_plain_lu_method(jaxpr: versions.Jaxpr) -> bool:
     """Tells whether a call of `slogdet` uses the LU method, with the batch axes in front."""
     body = jaxpr.jaxpr
     # Only the LU method is a `custom_jvp` function.
-    if [eqn.primitive.name for eqn in body.eqns] != ["custom_jvp_call"]:
+    if [versions.name_of(eqn) for eqn in body.eqns] != ["custom_jvp_call"]:
         return False
     call = body.eqns[0]
     if list(body.outvars) != list(call.outvars):
