@@ -17,6 +17,7 @@ from flaxlap._src.transform.laplacian import Jet, forward_laplacian
 from flaxlap._src.transform.weights import BlockDiagonal, LowRank
 
 if typing.TYPE_CHECKING:
+    from flaxlap._src.optimizers.gauss_newton import GaussNewton
     from flaxlap._src.optimizers.natural_gradient import natural_gradient
 
 _requirements.check_installed()
@@ -27,6 +28,7 @@ __all__ = [
     "BlockDiagonal",
     "EfficiencyWarning",
     "Error",
+    "GaussNewton",
     "Jet",
     "LowRank",
     "check_rule",
@@ -53,6 +55,8 @@ def __getattr__(name: str) -> typing.Any:
         return importlib.import_module("flaxlap.kfac")
     if name == "natural_gradient":
         return importlib.import_module("flaxlap._src.optimizers.natural_gradient").natural_gradient
+    if name == "GaussNewton":
+        return importlib.import_module("flaxlap._src.optimizers.gauss_newton").GaussNewton
     raise AttributeError(f"module 'flaxlap' has no attribute {name!r}")
 
 

@@ -56,6 +56,12 @@ def _tiling(factors: Factors, is_cut: bool) -> _Tiling:
     return _Tiling(samples, max(1, count))
 
 
+def _product(x: jax.Array, y: jax.Array) -> jax.Array:
+    """x y^H over the features. On a CPU, XLA makes a transposed copy unless both operands are matrices."""
+    product = jnp.inner(x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1]).conj())
+    return product.reshape(*x.shape[:2], *y.shape[:2])
+
+
 def _add_products(total: jax.Array, left: Factors, right: Factors | None, may_cut: bool) -> jax.Array:
     """Adds left right^T to `total`. With no `right` it adds an H for which H + H^T is left left^T."""
     symmetric = right is None
@@ -75,7 +81,7 @@ def _add_products(total: jax.Array, left: Factors, right: Factors | None, may_cu
         for x, y in zip(left, right):
             x = left_tiling.take(x, left_row, left_tile, total.dtype)
             y = right_tiling.take(y, right_row, right_tile, total.dtype)
-            products.append(jnp.einsum("noi,mpi->nomp", x, y.conj()))
+            products.append(_product(x, y))
         block = math.prod(products[1:], start=products[0]).real
         if symmetric:  # A tile on the diagonal is its own mirror image, so it will be counted twice.
             block = jnp.where((left_row == right_row) & (left_tile == right_tile), block / 2, block)

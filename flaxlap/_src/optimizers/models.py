@@ -73,26 +73,27 @@ def by_key(tree: Any) -> dict[Key, Any]:
     return dict(zip(map(key_of, leaf_paths(tree)), jax.tree.leaves(tree)))
 
 
-def is_tuple_of_terms(fn: Any) -> bool:
-    """Whether `fn` is several functions. It raises if `fn` is neither that nor one function."""
+def functions_of(fn: Any) -> tuple[SampleFunction, ...]:
+    """The function of each term. It raises unless `fn` is a function or several."""
     if callable(fn):
-        return False
+        return (fn,)
     if not isinstance(fn, (tuple, list)) or not fn or not all(map(callable, fn)):
         raise errors.ArgumentTypeError(
             f"`fn` is {fn!r} at {errors.source_line()}. Pass a function, or a tuple of functions."
         )
-    return True
+    return tuple(fn)
 
 
 def for_each_term(fn: Any, name: str, value: Any) -> list[Any]:
     """The argument called `name`, as a list with an entry for each function in `fn`."""
-    if fn is None or not is_tuple_of_terms(fn):
+    if fn is None or callable(fn):
         return [value]
+    count = len(functions_of(fn))
     if value is None:
-        return [None] * len(fn)
-    if not isinstance(value, (tuple, list)) or len(value) != len(fn):
+        return [None] * count
+    if not isinstance(value, (tuple, list)) or len(value) != count:
         raise errors.ArgumentValueError(
-            f"`fn` has {len(fn)} functions at {errors.source_line()}. Give `{name}` as a tuple with an entry "
+            f"`fn` has {count} functions at {errors.source_line()}. Give `{name}` as a tuple with an entry "
             "for each."
         )
     return list(value)

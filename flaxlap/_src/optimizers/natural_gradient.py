@@ -111,7 +111,7 @@ def natural_gradient(
         >>> print(f"{1.0 - step['slope']:.3f}")
         3.000
     """
-    fns = list(fn) if models.is_tuple_of_terms(fn) else [fn]
+    fns = models.functions_of(fn)
     batch, targets = models.for_each_term(fn, "batch", batch), models.for_each_term(fn, "targets", targets)
     damping = _scalar("damping", damping, 0, "a finite number that is not negative, such as 1e-3")
     momentum = _scalar("momentum", momentum, -np.finfo(float).max, "a finite number, such as 0.9")
