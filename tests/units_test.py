@@ -179,3 +179,16 @@ def test_higher_derivatives_where_inputs_and_features_both_have_unlike_units():
     operators = a * b * c, a * c**2
     exact = lambda y: by_nested_jvp(fn, operators, y)
     assert_right_in_float32(flaxlap.derivatives(fn, operators), exact, X * of_inputs)
+
+
+@pytest.mark.parametrize("unit", [1.0, 2.0**-40])
+def test_restart_leaves_a_gradient_to_features_that_hardly_change(unit):
+    """Weight decay leaves such columns in a kernel, and the result depends on them as on the others."""
+    first = normal(4, 40, 8) / 6 * np.array([1, 1e-7, 1, 0, 1, 1e-3, 1, 1], "f4")
+    fn = lambda first, x: jnp.tanh(jnp.tanh(x @ (first * unit) / unit + 0.3) @ MIDDLE) @ DOWN
+    loss = lambda jet: jet.laplacian + jnp.sin(jet.jacobian).sum()
+    x = normal(5, 40)
+    ours = jax.value_and_grad(lambda first: loss(lap(fn, 1)(first, x)))
+    exact = jax.value_and_grad(lambda first: loss(nested_autodiff(lambda y: fn(first, y), x.astype("f8"))))
+    assert any(row.width == 8 for row in flaxlap.explain(fn, first, x, argnums=1).rows)
+    assert_right_in_float32(ours, exact, first)

@@ -156,17 +156,20 @@ class Call:
 
     @functools.cached_property
     def scope(self) -> Scope:
-        """Of a group's body."""
+        """The values of a group's body, which are computed from its arguments when they are asked for."""
         assert self.node.body
         return Scope(dict(zip(self.node.body.inputs, self.args)), self.node.body.nodes)
 
     def known(self, position: int) -> np.ndarray | None:
         """The contents of an argument, or None if they are only known at run time."""
-        x, constant = value_of(self.args[position]), self.node.operands[position].constant
-        return np.asarray(x) if not isinstance(x, jax.core.Tracer) else constant and constant()
+        x = value_of(self.args[position])
+        if not isinstance(x, jax.core.Tracer):
+            return np.asarray(x)
+        constant = self.node.operands[position].constant
+        return constant() if constant else None
 
     def bind(self, *args: jax.Array) -> jax.Array:
-        """For a node with one result."""
+        """Applies a node that has one result to other arrays."""
         return self.node.apply(*args)[0]
 
     def primal(self) -> jax.Array:

@@ -3,10 +3,15 @@
 Write h's Jacobian as J = Q R, for any invertible R. What follows is then differentiated along the rows of R,
 under the metric G = Q^T W Q. With R = I, cancellation would happen in G and square the condition number. So R
 makes the columns of Q orthogonal. It is held constant, because factors have no derivative once rank is lost.
-A rotation would mix features of unlike units, so R first brings the columns of J to one size.
+
+A small column of J may be a feature in a small unit, on which the result depends strongly, or a feature that
+hardly changes, whose weights still need their gradient. Either would drown in the rounding errors of a large
+column. So R sorts the columns, and rotates only those of like size into each other. Its last factor, an
+elimination, subtracts larger columns from smaller ones in the ratio of their sizes.
 """
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +30,8 @@ from flaxlap._src.kernels import factors
 _MAX_GROWTH = 16
 # The largest entry in a row of J is taken to be at most this many times the typical one.
 _MAX_SPREAD = 64
+# Columns are rotated into each other only if their sizes differ by less than this factor.
+_LIKE_SIZE = 16
 # Couplings of this many epsilons are the rounding errors of G itself.
 _ROUNDING = 8
 
@@ -75,72 +82,107 @@ def _typical_sizes(sizes: jax.Array) -> jax.Array:
     return largest * jnp.maximum(jnp.exp(mean), 1 / _MAX_SPREAD)
 
 
-def _equilibrated(jacobian: jax.Array, index: Index, metric: Metric) -> tuple[jax.Array, jax.Array]:
-    """The unit of each column of J, and the weight under which each row is to be orthogonal."""
+def _column_sizes(jacobian: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The size of each column of J, with each row divided by its own size. Returns those of the rows too."""
     sizes = abs(jacobian)
-    units = _largest(sizes, 0)
-    # If one input has far larger derivatives than the others, these units rest on its entries alone, some of
-    # which are small by chance. So they are taken again from rows of one size.
-    row_sizes = _typical_sizes(sizes / units)
-    units = _largest(sizes / row_sizes, 0)
+    # If one input has far larger derivatives than the others, the largest entries are all its own, and some
+    # of them are small by chance. So they serve only to bring the rows to one size.
+    row_sizes = _typical_sizes(sizes / _largest(sizes, 0))
+    return jnp.max(sizes / row_sizes, 0), row_sizes
+
+
+def _row_weights(row_sizes: jax.Array, index: Index, metric: Metric) -> jax.Array:
+    """The weights of the rows under which Q is to be orthogonal. For a positive diagonal W, G is diagonal."""
     if not isinstance(metric, Diagonal):
-        return units, 1 / row_sizes
-    _, diagonal = metric.slot_weights(index, jacobian.dtype)
+        return 1 / row_sizes
+    _, diagonal = metric.slot_weights(index, row_sizes.dtype)
     if diagonal is None:
-        return units, jnp.ones_like(row_sizes)
+        return jnp.ones_like(row_sizes)
     weights = jnp.sqrt(abs(lax.stop_gradient(diagonal)))
-    return units, weights / _largest(weights * row_sizes, 0)
+    return weights / _largest(weights * row_sizes, 0)
 
 
-def _rotation(jacobian: jax.Array, kernels: str) -> jax.Array:
-    """Orthogonal columns, the first of which hold the largest directions: one step of subspace iteration."""
-    size = jacobian.shape[1]
-    start = jnp.asarray(np.random.default_rng(0).normal(size=(size, size)), jacobian.dtype)
-    rotation = factors.orthonormal(kernels, matrix=_dot(start.T, _dot(jacobian.T, jacobian))[None])[0][0].T
-    return jnp.where(jnp.isfinite(rotation).all(), rotation, jnp.eye(size, dtype=rotation.dtype))
+def _sorting_matrix(sizes: jax.Array) -> jax.Array:
+    """The permutation P for which sizes @ P descends. JAX could not batch a sort over every mesh."""
+    places = np.arange(len(sizes), dtype=np.int32)
+    is_tie_ahead = (sizes[None] == sizes[:, None]) & (places[None] < places[:, None])
+    ranks = jnp.sum((sizes[None] > sizes[:, None]) | is_tie_ahead, 1, dtype=jnp.int32)
+    return (ranks[:, None] == places[None]).astype(sizes.dtype)
+
+
+def _rotation(balanced: jax.Array, sizes: jax.Array, kernels: str) -> jax.Array:
+    """An orthogonal matrix that mixes only columns of like size, by one step of subspace iteration.
+
+    `balanced` is J with its columns divided by their `sizes`, which descend. Among columns of like size, the
+    first ones of the result hold the largest directions.
+    """
+    count = len(sizes)
+    classes = jnp.floor((jnp.log(_largest(sizes, 0)) - jnp.log(sizes)) / math.log(_LIKE_SIZE))
+    is_alike = classes[:, None] == classes[None]
+    start = jnp.asarray(np.random.default_rng(0).normal(size=(count, count)), sizes.dtype)
+    iterate = _dot(masked(start.T, is_alike), masked(_dot(balanced.T, balanced), is_alike))
+    ((rows,),) = factors.orthonormal(kernels, matrix=iterate[None])
+    return jnp.where(jnp.isfinite(rows).all(), rows.T, jnp.eye(count, dtype=rows.dtype))
 
 
 def _elimination(gram: jax.Array, kernels: str) -> tuple[jax.Array, jax.Array]:
-    """U and its inverse, for gram = U^T diagonal U. Identities if that is ill conditioned."""
-    eye, lengths = jnp.eye(len(gram), dtype=gram.dtype), jnp.sqrt(jnp.diagonal(gram))
+    """Returns U and its inverse, for gram = U^T diagonal U. They are identities if U is ill conditioned."""
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    lengths = jnp.sqrt(jnp.diagonal(gram))
     (factor,), (inverse,) = factors.cholesky(kernels, matrix=(gram / jnp.outer(lengths, lengths))[None])
-    stable, pivots = jnp.all(abs(inverse) < _MAX_GROWTH), jnp.diagonal(factor) * lengths
+    pivots = jnp.diagonal(factor) * lengths
     upper = factor * lengths[None] / pivots[:, None]
-    return jnp.where(stable, upper, eye), jnp.where(stable, inverse * pivots[None] / lengths[:, None], eye)
+    is_stable = jnp.all((abs(inverse) < _MAX_GROWTH) & (abs(upper) < _MAX_GROWTH))
+    inverse = inverse * pivots[None] / lengths[:, None]
+    return jnp.where(is_stable, upper, identity), jnp.where(is_stable, inverse, identity)
 
 
 def _without_rounding(gram: jax.Array) -> jax.Array:
-    """A kernel skips a metric's exact zeros. They keep their derivatives."""
+    """Makes G diagonal if it is so but for rounding, as kernels skip zeros. Its derivatives are kept."""
     fixed = lax.stop_gradient(gram)
-    couplings, lengths = masked(fixed, ~np.eye(len(gram), dtype=bool)), jnp.sqrt(abs(jnp.diagonal(fixed)))
-    small = abs(couplings) <= _ROUNDING * float(jnp.finfo(gram.dtype).eps) * jnp.outer(lengths, lengths)
-    return gram - masked(couplings, small.all())
+    couplings = masked(fixed, ~np.eye(len(gram), dtype=bool))
+    lengths = jnp.sqrt(abs(jnp.diagonal(fixed)))
+    is_rounding = abs(couplings) <= _ROUNDING * float(jnp.finfo(gram.dtype).eps) * jnp.outer(lengths, lengths)
+    return gram - masked(couplings, is_rounding.all())
+
+
+def _factorise(jacobian: Term, metric: Metric, kernels: str) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns Q, R and G for a Jacobian of shape [K, entries]."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        fixed = lax.stop_gradient(jacobian.data)
+        sizes, row_sizes = _column_sizes(fixed)
+        weights = _row_weights(row_sizes, jacobian.index, metric)
+        order = _sorting_matrix(sizes)
+        # A column of zeros mixes with no other, so any unit in the range of the others will do.
+        units = jnp.where(sizes > 0, sizes, _largest(sizes, 0))[None]
+        balanced = jacobian.data / units
+        in_order = _dot(weights * lax.stop_gradient(balanced), order)
+        rotation = _dot(order, _rotation(in_order, _dot(sizes, order), kernels))
+        rotated = _dot(balanced, rotation)
+        weighted = weights * lax.stop_gradient(rotated)
+        upper, inverse = _elimination(_dot(weighted.T, weighted), kernels)
+    gram = _dot(rotated.T, metric.lower(jacobian.with_data(rotated), jacobian.index))
+    gram = _without_rounding(_dot(inverse.T, _dot(gram, inverse)))
+    return _dot(rotated, inverse), _dot(upper, rotation.T) * units, gram
+
+
+def _is_worthwhile(x: JetArray, metric: Metric) -> bool:
+    if not x.jacobian.terms:
+        return False
+    return len(x.jacobian.cover(range(x.ndim))) >= x.size * _narrowing(metric)
 
 
 def begin(x: Operand, metric: Metric, kernels: str) -> tuple[Operand, Restarted]:
     """Restarts at `x`, and returns its new jet. A Jacobian that is narrow already stays as it is."""
-    if (
-        not is_jet(x)
-        or not x.jacobian.terms
-        or len(x.jacobian.cover(range(x.ndim))) < x.size * _narrowing(metric)
-    ):
+    if not is_jet(x) or not _is_worthwhile(x, metric):
         return x, Restarted(metric)
     term = x.jacobian.reshape((x.size,)).single([0])
-    # An entry that has no finite derivative takes its NaN along in the seed, where it can still be dropped.
     data = term.expanded((x.size,))
-    finite = jnp.isfinite(data).any(0, keepdims=True)
-    slopes, data = jnp.where(finite, 1, lax.stop_gradient(data[:1])), masked(data, finite)
-    with jax.debug_nans(False), jax.debug_infs(False):
-        units, weights = _equilibrated(lax.stop_gradient(data), term.index, metric)
-        data = data / units
-        rotation = _rotation(weights * lax.stop_gradient(data), kernels)
-        rotated = _dot(data, rotation)
-        weighted = weights * lax.stop_gradient(rotated)
-        upper, inverse = _elimination(_dot(weighted.T, weighted), kernels)
-    gram = _dot(rotated.T, metric.lower(term.with_data(rotated), term.index))
-    gram = _without_rounding(_dot(inverse.T, _dot(gram, inverse)))
-    rows = (_dot(upper, rotation.T) * units * slopes).reshape(x.size, *x.shape)
-    seed = Jacobian.of(x.shape, [Term(rows, np.arange(x.size).reshape(-1, *[1] * x.ndim))])
-    return JetArray.of(x.value, seed, x.laplacian), Restarted(
-        Dense(x.size, gram), term.with_data(_dot(rotated, inverse))
-    )
+    # An entry that has no finite derivative takes its NaN along in the new jet, where it can be dropped.
+    is_finite = jnp.isfinite(data).any(0, keepdims=True)
+    nans = jnp.where(is_finite, 1, lax.stop_gradient(data[:1]))
+    q, r, gram = _factorise(term.with_data(masked(data, is_finite)), metric, kernels)
+
+    index = np.arange(x.size).reshape(-1, *[1] * x.ndim)
+    jacobian = Jacobian.of(x.shape, [Term((r * nans).reshape(x.size, *x.shape), index)])
+    return JetArray.of(x.value, jacobian, x.laplacian), Restarted(Dense(x.size, gram), term.with_data(q))
