@@ -192,3 +192,12 @@ def test_restart_leaves_a_gradient_to_features_that_hardly_change(unit):
     exact = jax.value_and_grad(lambda first: loss(nested_autodiff(lambda y: fn(first, y), x.astype("f8"))))
     assert any(row.width == 8 for row in flaxlap.explain(fn, first, x, argnums=1).rows)
     assert_right_in_float32(ours, exact, first)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+@pytest.mark.parametrize("layout", [(2, 1), (1, 2)], ids=["rows", "columns"])
+def test_determinant_of_unlike_units_pivots_on_its_large_entries(layout, kernels):
+    unit = np.array([2.0**9, 2.0**33], "f4").reshape(layout)
+    fn = lambda x: jnp.linalg.slogdet((5 * np.eye(2, dtype="f4") + jnp.sin(normal(0, 2, 2, 3) @ x)) * unit)[1]
+    ours = jax.vmap(lambda x: lap(fn, kernels=kernels)(x)[1:])
+    assert_right_in_float32(ours, jax.vmap(lambda x: nested_autodiff(fn, x)[1:]), normal(1, 512, 3))

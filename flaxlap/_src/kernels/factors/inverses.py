@@ -19,6 +19,9 @@ from flaxlap._src.algebra.metric import HIGHEST
 
 Factors = tuple[jax.Array, jax.Array]
 
+# Rows whose sizes differ by no more than this factor are taken to have one unit. So does square.inc.h.
+_LIKE_SIZE = 16
+
 
 def _sizes(x: jax.Array) -> jax.Array:
     """Returns each entry's 1-norm, by which LAPACK chooses pivots too."""
@@ -84,11 +87,23 @@ class _Equilibrated(NamedTuple):
     log_scale: jax.Array  # what the scaling has added to log |det|
 
 
+def _spread(scales: jax.Array) -> jax.Array:
+    return jnp.max(scales, (-2, -1), keepdims=True) / jnp.min(scales, (-2, -1), keepdims=True)
+
+
 def _equilibrate(matrix: jax.Array) -> _Equilibrated:
-    column_scales = _scales(matrix, -2)
-    scaled = matrix * column_scales.astype(matrix.dtype)
-    row_scales = _scales(scaled, -1)
-    scaled = scaled * row_scales.astype(matrix.dtype)
+    # If the rows have unlike units they go first. The columns' scales would otherwise rest on the largest
+    # row alone, some of whose entries are small by chance.
+    early_scales = _scales(matrix, -1)
+    rows_go_first = _spread(early_scales) > jnp.maximum(_spread(_scales(matrix, -2)), _LIKE_SIZE)
+    early_scales = jnp.where(rows_go_first, early_scales, 1)
+    scaled = matrix * early_scales.astype(matrix.dtype)
+
+    column_scales = _scales(scaled, -2)
+    scaled = scaled * column_scales.astype(matrix.dtype)
+    late_scales = _scales(scaled, -1)
+    scaled = scaled * late_scales.astype(matrix.dtype)
+    row_scales = early_scales * late_scales
     log_scale = jnp.sum(jnp.log(column_scales.mT) + jnp.log(row_scales), (-2, -1))
     return _Equilibrated(
         scaled, column_scales.mT.astype(matrix.dtype), row_scales.mT.astype(matrix.dtype), log_scale

@@ -197,26 +197,49 @@ struct SplitInverse {
     return weakest;
   }
 
-  // Scales the columns and then the rows to a largest entry near 1, so that units do not choose the pivots.
-  void Equilibrate(const Square<T, S> a) const {
+  // Returns the power of two that brings the largest entry of row i nearest to 1.
+  static T ScaleOfRow(const Square<T, S> a, int64_t i) {
+    Vector<T> largest = {};
+    for (int64_t j = 0; j < a.half; j += kLanes<T>) largest = Larger<T>(largest, a.Sizes(i, j));
+    const Vector<T> scales = ScalesFor<T>(largest);
+    T smallest = scales[0];
+    for (int lane = 1; lane < kLanes<T>; ++lane) smallest = scales[lane] < smallest ? scales[lane] : smallest;
+    return smallest;
+  }
+
+  void FindColumnScales(const Square<T, S> a) const {
     for (int64_t j = 0; j < a.half; j += kLanes<T>) {
       Vector<T> largest = {};
       for (int64_t i = 0; i < a.n; ++i) largest = Larger<T>(largest, a.Sizes(i, j));
       Store(column_scales + j, ScalesFor<T>(largest));
+    }
+  }
+
+  static T Spread(const T* scales, int64_t n) {
+    const auto [smallest, largest] = std::minmax_element(scales, scales + n);
+    return *largest / *smallest;
+  }
+
+  // Scales the columns and then the rows to a largest entry near 1, so that units do not choose the pivots.
+  // Rows of unlike units are also scaled first, as inverses.py explains.
+  void Equilibrate(const Square<T, S> a) const {
+    constexpr T kLikeSize = 16;
+    FindColumnScales(a);
+    for (int64_t i = 0; i < a.n; ++i) row_scales[i] = ScaleOfRow(a, i);
+    if (Spread(row_scales, a.n) > std::max(Spread(column_scales, a.n), kLikeSize)) {
+      for (int64_t i = 0; i < a.n; ++i) a.Scale(i, row_scales[i]);
+      FindColumnScales(a);
+    } else {
+      std::fill_n(row_scales, a.n, T(1));
     }
     for (int64_t i = 0; i < a.n; ++i) {
       for (T* part = a.Row(i); part < a.Row(i + 1); part += a.half) {
         for (int64_t j = 0; j < a.half; j += kLanes<T>)
           Store(part + j, Load(part + j) * Load(column_scales + j));
       }
-      Vector<T> largest = {};
-      for (int64_t j = 0; j < a.half; j += kLanes<T>) largest = Larger<T>(largest, a.Sizes(i, j));
-      const Vector<T> scales = ScalesFor<T>(largest);
-      T smallest = scales[0];
-      for (int lane = 1; lane < kLanes<T>; ++lane)
-        smallest = scales[lane] < smallest ? scales[lane] : smallest;
-      row_scales[i] = smallest;
-      a.Scale(i, smallest);
+      const T scale = ScaleOfRow(a, i);
+      row_scales[i] *= scale;
+      a.Scale(i, scale);
     }
   }
 
