@@ -24,11 +24,11 @@ class _Tiling(NamedTuple):
     """Cuts the samples into tiles of one size. The last tile overlaps the one before it."""
 
     samples: int
-    count: int
+    tiles: int
 
     @property
     def size(self) -> int:
-        return math.ceil(self.samples / self.count)
+        return math.ceil(self.samples / self.tiles)
 
     def start(self, tile: jax.Array) -> jax.Array:
         return jnp.minimum(tile * self.size, self.samples - self.size)
@@ -70,8 +70,8 @@ def _add_products(total: jax.Array, left: Factors, right: Factors | None, may_cu
     is_cut = may_cut and (symmetric or np.finfo(left[0].dtype).dtype != total.dtype)
     left_tiling, right_tiling = _tiling(left, is_cut), _tiling(right, is_cut)
     pairs = []
-    for left_place in np.ndindex(len(left[0]), left_tiling.count):
-        for right_place in np.ndindex(len(right[0]), right_tiling.count):
+    for left_place in np.ndindex(len(left[0]), left_tiling.tiles):
+        for right_place in np.ndindex(len(right[0]), right_tiling.tiles):
             if left_place >= right_place or not symmetric:
                 pairs.append((*left_place, *right_place))
 

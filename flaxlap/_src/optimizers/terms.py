@@ -185,7 +185,8 @@ class Problem(NamedTuple):
 def checked_limit(memory_limit: Any) -> int | None:
     if memory_limit is None:
         return None
-    if not (isinstance(memory_limit, numbers.Real) and 1 <= memory_limit < np.inf):
+    is_number = isinstance(memory_limit, numbers.Real)
+    if not (is_number and 1 <= memory_limit < np.inf):
         raise errors.ArgumentValueError(
             f"`memory_limit` is {memory_limit!r} at {errors.source_line()}. Give a number of bytes, or None."
         )

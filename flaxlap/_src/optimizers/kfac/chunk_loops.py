@@ -163,10 +163,12 @@ def _match_opened(graph: Graph, match: Matcher) -> _Match:
     for eqn in graph.jaxpr.eqns:
         if eqn.primitive.name != "layer_tag":
             uses.update(versions.variables(eqn.invars))
-    matchable, lost = set(graph.params_vars), set()
+    matchable = set(graph.params_vars)
+    lost: set[versions.Atom] = set()
     while True:
         tagged, locations = match(graph, matchable)
-        layers, unfit = _layers(tagged), set()
+        layers = _layers(tagged)
+        unfit: set[versions.Atom] = set()
         for params, layer in layers.items():
             if layer.meta.variant == "generic" or not layer.meta.name.startswith("Auto"):
                 continue
