@@ -65,6 +65,7 @@ def _report(programs: dict[str, measure.Compiled], name: str) -> list[dict[str, 
 def structured() -> list[dict[str, object]]:
     """Blocks and scattered entries on an attention model, sparse and in full."""
     model, x, blocks = Psiformer(14, nnx.Rngs(0), 128, 2), normal(16, 14, 3), normal(14, 3, 3, seed=1)
+    blocks = blocks @ blocks.mT  # They are positive, as a mass matrix or a covariance is.
     matrices = {
         "blocks": scipy.linalg.block_diag(*blocks),
         "20%": normal(42, 42, seed=2) * (normal(42, 42, seed=3) > 0.84),
