@@ -66,6 +66,8 @@ def from_rows(x: jax.Array, rows: Term, span: Span) -> jax.Array | None:
     unit = jnp.minimum(
         jnp.maximum(jnp.where(jnp.isfinite(size), size, 1), largest / leeway), largest * leeway
     )
+    # A unit of ordinary size would only add rounding errors.
+    unit = jnp.where((unit > leeway**-0.25) & (unit < leeway**0.25), 1, unit)
     # Rows that are all zero must not meet a derivative that has overflowed.
     unit = jnp.where(largest > 0, unit, _power_of_range(dtype, -1 / 3))
     return jnp.maximum(unit, _power_of_range(dtype, -0.9))
