@@ -28,13 +28,6 @@ def default(program: SampleProgram, for_gradient: bool) -> int:
     return max(1, budget // (program.bytes_for_gradient if for_gradient else sizes.peak))
 
 
-def evened(most: int, samples: int) -> int:
-    """A chunk of up to `most`. It is up to half smaller where that spares padding the last chunk."""
-    largest = -(-samples // -(-samples // most))
-    chunks = range(largest, largest // 2, -1)
-    return min(chunks, key=lambda chunk: max(-samples % chunk, tuning.IDLE_SHARE * samples))
-
-
 def _with_gradient(fn: Flat, moving: Sequence[bool], reverse: bool) -> Callable[..., object]:
     positions = [i for i, moves in enumerate(moving) if moves]
 

@@ -104,7 +104,7 @@ def _chunked(
     def mapped(*args: Any, **kwargs: Any) -> Any:
         batch, of_sample = take_apart(fn, in_axes, args, kwargs)
         program, shared = SampleProgram.trace(of_sample, [*map(versions.sample_type, batch)])
-        samples, spread = batch[0].shape[0], max(map(Spread.of, batch), key=lambda spread: spread.runs)
+        samples, spread = batch[0].shape[0], Spread.of(batch)
         most = int(chunk_size or _chunk_size.default(program, for_gradient=loop is loops.averaged))
         run: Flat = functools.partial(_run, loop, program, spread, most)
         if memory_limit is not None and samples != 0:

@@ -1,6 +1,5 @@
-"""A batch's size, its chunks, and its spread over devices."""
+"""Checks a batch's size, and sums over the devices that hold its samples."""
 
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -21,33 +20,6 @@ def size_of(batch: Any) -> int:
             ". Give all its arrays the same leading axis, with at least one sample."
         )
     return sizes.pop()[0]
-
-
-def automatic_devices(batch: Any) -> int:
-    """Over how many devices the compiler may have spread the batch."""
-    meshes = [
-        jax.sharding.get_abstract_mesh(),
-        *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(batch)),
-    ]
-    return max(math.prod(mesh.shape[name] for name in mesh.auto_axes) for mesh in meshes)
-
-
-def in_chunks(batch: Any, most: int) -> tuple[Any, jax.Array]:
-    """The batch as [steps, chunk], with up to `most` samples for each device, and a mask of the real ones.
-
-    A chunk takes every `steps`-th sample, so that it draws on all devices.
-    """
-    size, devices = size_of(batch), automatic_devices(batch)
-    steps = -(-size // (devices * most))
-    chunk = size if steps == 1 else devices * -(-size // (devices * steps))
-
-    def split(x: jax.Array) -> jax.Array:
-        if steps * chunk > size:  # zeros could give NaNs
-            x = x[jnp.arange(steps * chunk) % size]
-        return x.reshape(chunk, steps, *x.shape[1:]).swapaxes(0, 1)
-
-    real = size > jnp.arange(steps * chunk).reshape(chunk, steps).T
-    return jax.tree.map(lambda x: split(jnp.asarray(x)), batch), real
 
 
 def localizer(tree: Any, axis_name: AxisName = None) -> Callable[[Any], Any]:

@@ -11,6 +11,8 @@ import numpy as np
 from jax import lax
 
 from flaxlap._src import errors, versions
+from flaxlap._src.chunking import chunks
+from flaxlap._src.chunking.spread import Spread
 from flaxlap._src.optimizers import batches, float64, jacobians, models
 from flaxlap._src.optimizers.batches import AxisName
 from flaxlap._src.optimizers.jacobians import Basis, Jacobian
@@ -89,11 +91,11 @@ class Term:
         axis: AxisName,
     ) -> None:
         self.outputs = residual.graph.result.aval.size
-        self.may_cut = batches.automatic_devices(residual.batch) == 1
+        self.may_cut = Spread.of(residual.batch).runs == 1
         self._residual, self._basis = residual, basis
         self._local = batches.localizer((basis.parts, residual.batch), axis)
         roots = _root_weights(residual, basis.dtype, axis)
-        (batch, targets, roots), is_real = batches.in_chunks((residual.batch, residual.targets, roots), most)
+        (batch, targets, roots), is_real = chunks.with_mask((residual.batch, residual.targets, roots), most)
         self.weights = self._local(jnp.where(is_real, roots, 0))  # [chunk, sample]
         self._data = batch, targets, self.weights
         self._has_x64 = jax.config.jax_enable_x64
@@ -241,7 +243,7 @@ def set_up(
     for residual, own_layers in zip(residuals, layers):
         sample_numbers.append(max(1, basis.numbers_per_sample(residual.graph, own_layers)))
         # A chunk meets one from each device, while the sole chunks of other terms are kept.
-        alive = len(residuals) + by_samples * devices * batches.automatic_devices(residual.batch)
+        alive = len(residuals) + by_samples * devices * Spread.of(residual.batch).runs
         sample_bytes.append(alive * sample_numbers[-1] * dtype.itemsize)
     fixed_numbers = _MATRICES * order**2 + _VECTORS * unknowns
     widest = _widest_within(memory_limit, dtype, order, fixed_numbers, max(sample_bytes))

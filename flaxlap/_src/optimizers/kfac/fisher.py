@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from flaxlap._src import errors
+from flaxlap._src.chunking.chunks import with_mask
 from flaxlap._src.optimizers import batches, models
 from flaxlap._src.optimizers.layers import finder, rows
 from flaxlap._src.optimizers.layers.blocks import Block, Shape
@@ -285,7 +286,7 @@ def _measure_term(
     groups = -(-results // _OUTPUTS_AT_ONCE)
     outputs = -(-results // groups)
     gradients = sum(math.prod(layout.shapes[i]) for i in others)
-    chunks, real = batches.in_chunks(batch, _samples_at_once(graph, layers, gradients, outputs))
+    chunks, real = with_mask(batch, _samples_at_once(graph, layers, gradients, outputs))
 
     def share(i: int) -> float:
         # Re(g d)^2 is |g d|^2 / 2, and a part that is not linear over complex numbers. That part cancels
