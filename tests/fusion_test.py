@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import flaxlap
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from tests.oracle import assert_close, assert_matches_oracle, curved, indefinite, normal
 
 X = normal(0, 3, 2)
@@ -23,7 +23,7 @@ def dense_calls(fn):
     jaxpr = versions.hoist_constants(jax.make_jaxpr(flaxlap.forward_laplacian(lambda x: fn(hidden(x))))(X))[0]
     calls = [
         eqn
-        for eqn in versions.prune(jaxpr).jaxpr.eqns
+        for eqn in programs.prune(jaxpr).jaxpr.eqns
         if str(getattr(eqn.params.get("site"), "op", "")) == "dense"
     ]
     return [eqn.params["site"].names for eqn in calls if eqn.invars[1].aval.shape == A.shape]

@@ -1,6 +1,6 @@
 import importlib
 
-from flaxlap._src import versions
+from flaxlap._src import programs
 from flaxlap._src.interpret.context import RULES
 from flaxlap._src.ir import calls
 from tests.out_of_scope import OUT_OF_SCOPE
@@ -14,7 +14,7 @@ def test_every_primitive_is_handled_or_declared():
         "jax.experimental.checkify",
     ):
         importlib.import_module(module)
-    names = {primitive.name for primitive in versions.jax_primitives()}
+    names = {primitive.name for primitive in programs.jax_primitives()}
     assert len(names) > 200
     handled = {*RULES, *calls.KINDS, "stack"}  # plain calls and stacks never reach a rule
     assert names - handled - set(OUT_OF_SCOPE) == set()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import flaxlap
-from flaxlap._src import versions
+from flaxlap._src import programs
 from tests.kernels import cases
 
 pytestmark = [
@@ -122,7 +122,7 @@ def test_no_kernel_repeats_what_one_vmap_shares(network, points_inside):
         np.float64,
     )
     # The shared layer's matrix must meet no kernel that runs on all pairs of a function and a point.
-    for eqn in versions.equations(jax.make_jaxpr(ours)(PARAMS)):
+    for eqn in programs.equations(jax.make_jaxpr(ours)(PARAMS)):
         shapes = [x.aval.shape for x in eqn.invars]
         if eqn.primitive.name == "flaxlap_kernel" and any(x[-2:] == (WIDTH, WIDTH) for x in shapes):
             assert not any(math.prod(y.aval.shape[:2]) == 7 * len(POINTS) for y in eqn.outvars)

@@ -8,7 +8,7 @@ from typing import TypeGuard
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import versions
+from flaxlap._src import meshes, versions
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.metric import Metric
 from flaxlap._src.algebra.support import Shape
@@ -114,7 +114,7 @@ def rearranged(x: Operand, order: Sequence[int], shape: Shape) -> Operand:
 def filled(x: MaybeArray, like: jax.Array) -> jax.Array:
     """Fit to be a tangent of `like`, also inside `shard_map`."""
     full = jnp.zeros_like(like) if x is None else jnp.broadcast_to(x, like.shape)
-    return versions.vary_over(full, versions.varying_mesh_axes(like))
+    return meshes.vary_over(full, versions.varying_mesh_axes(like))
 
 
 def add(*parts: MaybeArray) -> MaybeArray:

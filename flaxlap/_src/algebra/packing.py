@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import jax
 import numpy as np
 
-from flaxlap._src import versions
+from flaxlap._src import meshes, versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, Operand, derivatives_of, full_laplacian, is_jet, value_of
@@ -77,10 +77,10 @@ class Packing:
         data = None
         if self.index is not None:
             jacobian = derivatives_of(x)[0]
-            data = versions.vary_over(jacobian.onto(self.index, value.dtype), self.mesh_axes)
+            data = meshes.vary_over(jacobian.onto(self.index, value.dtype), self.mesh_axes)
         laplacian = None
         if self.has_laplacian:
-            laplacian = versions.vary_over(full_laplacian(x), self.mesh_axes)
+            laplacian = meshes.vary_over(full_laplacian(x), self.mesh_axes)
         return value, data, laplacian
 
     def unpack(self, packed: Packed) -> Operand:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.chunking.late_derivative import is_inexact, restricted
 from flaxlap._src.ir import calls
 
@@ -94,7 +94,7 @@ def _is_linear(eqn: versions.Equation) -> bool:
     def backward(*xs: jax.Array) -> Sequence[jax.Array]:
         args, cotangents = xs[:count], xs[count:]
         moving = [i for i, x in enumerate(args) if is_inexact(x)]
-        forward = restricted(lambda *own: versions.bind_all(eqn, *own), args, moving, results)
+        forward = restricted(lambda *own: programs.bind_all(eqn, *own), args, moving, results)
         _, pull = jax.vjp(forward, *(args[i] for i in moving))
         return list(pull(list(cotangents)))
 
@@ -111,7 +111,7 @@ def _is_linear(eqn: versions.Equation) -> bool:
 
 
 def _custom_steps(jaxpr: versions.Jaxpr) -> list[versions.Equation]:
-    return [eqn for eqn in versions.equations(jaxpr) if versions.name_of(eqn) in _CUSTOM]
+    return [eqn for eqn in programs.equations(jaxpr) if versions.name_of(eqn) in _CUSTOM]
 
 
 def any_is_nonlinear(jaxpr: versions.Jaxpr) -> bool:

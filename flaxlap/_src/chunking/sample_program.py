@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, programs, versions
 from flaxlap._src.chunking import backward_passes
 from flaxlap._src.kernels.runtime.op import kernel_p
 
@@ -33,7 +33,7 @@ def _read(env: dict[int, jax.Array], atom: Any) -> jax.Array:
 
 def _evaluate(equations: Sequence[versions.Equation], env: dict[int, jax.Array]) -> dict[int, jax.Array]:
     for eqn in equations:
-        with versions.equation_context(eqn):
+        with programs.equation_context(eqn):
             out = versions.bind(eqn.primitive, [_read(env, atom) for atom in eqn.invars], eqn.params)
         env.update(zip(map(id, eqn.outvars), out if eqn.primitive.multiple_results else [out]))
     return env
@@ -41,7 +41,8 @@ def _evaluate(equations: Sequence[versions.Equation], env: dict[int, jax.Array])
 
 def _footprints(equations: Sequence[versions.Equation], outputs: Sequence[Any]) -> Iterator[tuple[int, int]]:
     """For each equation: the bytes that it makes, and the bytes alive then, if nothing were fused."""
-    last_use = versions.last_uses(enumerate(equations), outputs, len(equations))
+    last_use = {var: i for i, eqn in enumerate(equations) for var in programs.variables(eqn.invars)}
+    last_use |= dict.fromkeys(programs.variables(outputs), len(equations))
     alive: dict[Any, int] = {}
     for position, eqn in enumerate(equations):
         inner = [
@@ -74,7 +75,7 @@ class SampleProgram:
         """The program, and the arrays that all samples share."""
         jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*sample)
         jaxpr, shared = versions.hoist_constants(jaxpr)
-        jaxpr = versions.prune(jaxpr)
+        jaxpr = programs.prune(jaxpr)
         # As arguments, numbers such as a time can change from one eager call to the next and compile nothing.
         atoms = [atom for eqn in jaxpr.jaxpr.eqns for atom in eqn.invars if versions.is_eager()]
         numbers = [
@@ -100,7 +101,7 @@ class SampleProgram:
         effects_may_move = True
         for eqn in jaxpr.jaxpr.eqns:
             has_effects = bool(versions.real_effects(eqn.effects))
-            reads_sample = not own.isdisjoint(versions.variables(eqn.invars))
+            reads_sample = not own.isdisjoint(programs.variables(eqn.invars))
             makes_reference = any(versions.is_mutable(var.aval) for var in eqn.outvars)
             if reads_sample or makes_reference or (has_effects and not effects_may_move):
                 own.update(eqn.outvars)
@@ -133,7 +134,7 @@ class SampleProgram:
     def bytes_for_gradient(self) -> int:
         """Of one sample: all that its steps make, and what its kernels keep."""
         inner = (
-            x for eqn in self._per_sample for sub in versions.sub_jaxprs(eqn) for x in versions.equations(sub)
+            x for eqn in self._per_sample for sub in versions.sub_jaxprs(eqn) for x in programs.equations(sub)
         )
         sites = [eqn.params["site"] for eqn in [*self._per_sample, *inner] if eqn.primitive is kernel_p]
         return self.estimates.total + sum(site.op.saved_bytes for site in sites)
@@ -141,7 +142,7 @@ class SampleProgram:
     @functools.cached_property
     def has_nonlinear_backward_pass(self) -> bool:
         """Whether a step in the loop has a custom backward pass that must get its true cotangent."""
-        return backward_passes.any_is_nonlinear(versions.rewired(self._jaxpr, [], self._per_sample, []))
+        return backward_passes.any_is_nonlinear(programs.rewired(self._jaxpr, [], self._per_sample, []))
 
     @property
     def may_repeat_samples(self) -> bool:
@@ -152,7 +153,7 @@ class SampleProgram:
     @property
     def may_scale_gradient(self) -> bool:
         """Whether the gradient for one cotangent, scaled, is the gradient for another."""
-        made = [var.aval for eqn in versions.equations(self._jaxpr) for var in eqn.outvars]
+        made = [var.aval for eqn in programs.equations(self._jaxpr) for var in eqn.outvars]
         is_narrow = any(map(backward_passes.has_narrow_range, [*made, *self.result_types]))
         return not is_narrow and not self.has_nonlinear_backward_pass
 

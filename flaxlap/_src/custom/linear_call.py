@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from flaxlap._src import versions
+from flaxlap._src import trees, versions
 
 
 def _is_zero(tangent: Any) -> bool:
@@ -37,7 +37,7 @@ def linear_call(fn: Callable[..., Any], *args: Any) -> Any:
         if moving:
 
             def evaluate_at(*moved: Any) -> list[jax.Array]:
-                return evaluate(*versions.replaced(consts, moving, moved), *xs)
+                return evaluate(*trees.replaced(consts, moving, moved), *xs)
 
             moving_consts = [consts[i] for i in moving]
             moving_tangents = [const_tangents[i] for i in moving]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import tuning, versions
+from flaxlap._src import programs, tuning, versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import Derivatives, MaybeArray, full_laplacian, linear
@@ -96,7 +96,7 @@ def _source_axes(call: Call) -> Mapping[int, int]:
 def _gather_on_host(call: Call, positions: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """Applies the gather to each slot of the integers `numbers` while tracing. A fill gives DEAD."""
     gather_slots = jax.vmap(functools.partial(gather_values, call, positions=positions, fill=DEAD))
-    (picked,) = versions.on_host(lambda x: [gather_slots(x)], numbers.astype(np.int32))
+    (picked,) = programs.on_host(lambda x: [gather_slots(x)], numbers.astype(np.int32))
     return picked.astype(int)
 
 

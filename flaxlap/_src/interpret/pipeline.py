@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from flaxlap._src import versions
+from flaxlap._src import trees, versions
 from flaxlap._src.algebra.jet import Operand, is_jet, value_of
 from flaxlap._src.interpret import interpreter, restart
 from flaxlap._src.interpret.context import Context
@@ -60,7 +60,7 @@ def apply(fn: Callable[..., Any], context: Context, *args: Any) -> Any:
     jets = [leaves[position] for position in positions]
 
     def of_jets(*values: jax.Array) -> Any:
-        return fn(*tree.unflatten(versions.replaced(leaves, positions, values)))
+        return fn(*tree.unflatten(trees.replaced(leaves, positions, values)))
 
     jaxpr, shapes = jax.make_jaxpr(of_jets, return_shape=True)(*(x.value for x in jets))
     return jax.tree.structure(shapes).unflatten(run(jaxpr, jets, context))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import keys, versions
+from flaxlap._src import keys, trees
 from flaxlap._src.algebra.jet import MaybeArray, add, filled, linear, times
 from flaxlap._src.algebra.taylor import Orders, lowered_once
 from flaxlap._src.ir import build, families
@@ -62,7 +62,7 @@ class _Step:
         """The jvp at `values`, as the operands at the positions `moving` move along their tangents."""
 
         def of_moving(*moved: jax.Array) -> list[jax.Array]:
-            return list(self.node.apply(*versions.replaced(values, moving, moved)))
+            return list(self.node.apply(*trees.replaced(values, moving, moved)))
 
         return jax.jvp(of_moving, [values[position] for position in moving], along)[1]
 

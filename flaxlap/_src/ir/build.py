@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Literal
 from jax.extend.source_info_util import NameStack
 
-from flaxlap._src import keys, versions
+from flaxlap._src import keys, programs, versions
 from flaxlap._src.ir import calls, families
 from flaxlap._src.ir.constants import Fold, Folded
 from flaxlap._src.ir.graph import Graph, Node, Source, Value, is_differentiable
@@ -53,7 +53,7 @@ class Builder:
     def constant(self, array: jax.Array, aval: versions.Type, origin: Hashable = None) -> Value:
         """A value for an array that does not depend on the graph's inputs. It may be traced."""
         is_known = not isinstance(array, jax.core.Tracer) and not versions.is_mutable(aval)
-        contents = functools.partial(versions.to_host, array) if is_known else None
+        contents = functools.partial(programs.to_host, array) if is_known else None
         value = Value(aval, constant=contents, origin=object() if origin is None else origin)
         self.constants[value] = array
         return value
@@ -107,7 +107,7 @@ class Builder:
 
     def make_node(self, source: Source, operands: tuple[Value, ...]) -> Node:
         eqn = source.equation
-        function = functools.partial(versions.bind_all, eqn)
+        function = functools.partial(programs.bind_all, eqn)
         plain = Node(eqn.primitive, operands, operands, (), source, function, versions.params_of(eqn))
         node, varies = self.adjust(plain)
         depends = any(x.depends for x in operands)

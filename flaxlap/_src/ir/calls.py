@@ -2,7 +2,7 @@
 
 import enum
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 
 
 class Kind(enum.Enum):
@@ -33,7 +33,7 @@ KINDS = {
 def kind_of(eqn: versions.Equation) -> Kind | None:
     """Returns None for an equation that is no call. A user's primitive is none, whatever its name."""
     kind = KINDS.get(versions.name_of(eqn))
-    return kind if kind and versions.is_jax_primitive(eqn.primitive) else None
+    return kind if kind and programs.is_jax_primitive(eqn.primitive) else None
 
 
 def body_of(eqn: versions.Equation) -> versions.Jaxpr:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from flaxlap._src import versions
+from flaxlap._src import programs
 from flaxlap._src.ir.graph import Value
 
 
@@ -32,7 +32,7 @@ class Fold:
             fold = waiting.pop()
             if fold.contents is None:
                 args = [x.constant() for x in fold.operands if x.constant]
-                fold.contents = versions.on_host(fold.function, *args)
+                fold.contents = programs.on_host(fold.function, *args)
         return self.contents
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, programs, versions
 from flaxlap._src.ir import families
 
 Params = Mapping[str, Any]  # The parameters of a primitive.
@@ -60,7 +60,7 @@ class Source:
 
     def context(self) -> contextlib.AbstractContextManager[None]:
         """Within this context, new operations get the source line and the name scopes of the node."""
-        return versions.equation_context(self.equation, self.names)
+        return programs.equation_context(self.equation, self.names)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -151,7 +151,7 @@ class Node:
         """
         if isinstance(self.op, Form):
             return f"<{self.op.name}>"
-        return self.plain_name if versions.is_jax_primitive(self.op) else f"`{self.op.name}`"
+        return self.plain_name if programs.is_jax_primitive(self.op) else f"`{self.op.name}`"
 
     @property
     def fallback(self) -> "Graph":

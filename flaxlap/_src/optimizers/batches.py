@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, meshes, versions
 
 AxisName = Hashable | None
 
@@ -26,7 +26,7 @@ def localizer(tree: Any, axis_name: AxisName = None) -> Callable[[Any], Any]:
     """Makes arrays vary under `shard_map` as `tree` does. Else reverse mode would sum over the devices."""
     leaves = jax.tree.leaves((tree, None if axis_name is None else lax.axis_index(axis_name)))
     axes = frozenset().union(*map(versions.varying_mesh_axes, leaves))
-    return lambda arrays: jax.tree.map(lambda x: versions.vary_over(x, axes), arrays)
+    return lambda arrays: jax.tree.map(lambda x: meshes.vary_over(x, axes), arrays)
 
 
 def device_count(axis_name: AxisName) -> int:

@@ -12,7 +12,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from flaxlap._src import versions
+from flaxlap._src import trees, versions
 
 _T = TypeVar("_T")
 
@@ -55,7 +55,7 @@ def _batch(
 
 def _restricted(jaxpr: versions.Jaxpr, operands: Sequence[Any], moving: Sequence[int]) -> Callable[..., Any]:
     """The program as a function of only the operands at the positions `moving`."""
-    return lambda *xs: versions.as_function(jaxpr)(*versions.replaced(operands, moving, xs))
+    return lambda *xs: versions.as_function(jaxpr)(*trees.replaced(operands, moving, xs))
 
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, jaxpr: versions.Jaxpr) -> Any:
@@ -76,7 +76,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: versions.Jaxpr)
         _, pull = jax.vjp(_restricted(jaxpr, operands, linear), *zeros)
         return pull([ad.instantiate_zeros(cotangent) for cotangent in cotangents])
 
-    return versions.replaced([None] * len(operands), linear, call(pull_back))
+    return trees.replaced([None] * len(operands), linear, call(pull_back))
 
 
 _call_p.def_impl(_evaluate)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, programs, versions
 from flaxlap._src.passes import presets
 
 Path = tuple[Hashable, ...]
@@ -233,4 +233,4 @@ def trace(fn: SampleFunction | None, parts: Parts, sample: Any) -> tuple[version
         return real_vector(inexact)
 
     with presets.as_full_precision():  # a program for each platform would hide the layers
-        return versions.without_local_references(jax.make_jaxpr(real_outputs)(parts, sample)), shapes[0]
+        return programs.without_local_references(jax.make_jaxpr(real_outputs)(parts, sample)), shapes[0]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from jax.extend.core import Literal
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.ir import calls, families
@@ -216,7 +216,7 @@ def communicates(eqn: versions.Equation) -> bool:
 
 def ties_of(eqn: versions.Equation) -> list[Tie]:
     """Returns the independent axes of an equation. An unknown primitive is taken to have none."""
-    if eqn.primitive.name not in _TIES or not versions.is_jax_primitive(eqn.primitive):
+    if eqn.primitive.name not in _TIES or not programs.is_jax_primitive(eqn.primitive):
         return []
     shapes = [getattr(var.aval, "shape", ()) for var in (*eqn.invars, *eqn.outvars)]
     return _TIES[eqn.primitive.name](shapes, eqn.params)

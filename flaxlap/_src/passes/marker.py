@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, programs, trees, versions
 from flaxlap._src.kernels.runtime.op import jvp_through
 from flaxlap._src.passes import staging
 from flaxlap._src.passes.staging import FlatRule
@@ -34,7 +34,7 @@ marker_p.multiple_results = True
 
 def bind(jaxpr: versions.Jaxpr, args: Sequence[jax.Array], mark: Mark) -> list[jax.Array]:
     """Evaluates `jaxpr` on `args`, under `mark`."""
-    jaxpr = versions.without_local_references(jaxpr)
+    jaxpr = programs.without_local_references(jaxpr)
     jaxpr, closure = versions.hoist_constants(jaxpr)
     mark = dataclasses.replace(mark, closure=len(closure))
     return marker_p.bind(*closure, *args, jaxpr=jaxpr, mark=mark)
@@ -105,7 +105,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: versions.Jaxpr, mar
     linear_positions = [position for position, x in enumerate(args) if ad.is_undefined_primal(x)]
 
     def linear_function(*linear_args: jax.Array) -> list[jax.Array]:
-        return versions.as_function(jaxpr)(*versions.replaced(args, linear_positions, linear_args))
+        return versions.as_function(jaxpr)(*trees.replaced(args, linear_positions, linear_args))
 
     linear_types = [args[position].aval for position in linear_positions]
     pull_back = jax.linear_transpose(linear_function, *linear_types)

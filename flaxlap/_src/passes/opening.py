@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from flaxlap._src import tuning, versions
+from flaxlap._src import programs, tuning, versions
 from flaxlap._src.ir import calls
 from flaxlap._src.ir.graph import Node, is_differentiable
 
@@ -68,7 +68,7 @@ def is_worthwhile(node: Node) -> bool:
     eqn = node.source.equation
     length = node.params["length"]
     is_short = isinstance(length, int) and 0 < length <= tuning.MAX_OPENED_STEPS
-    if not is_short or versions.holds(versions.sub_jaxprs(eqn)[0], "scan"):
+    if not is_short or programs.holds(versions.sub_jaxprs(eqn)[0], "scan"):
         return False
     varies = [x.varies for x in node.operands]
     is_traced = [not x.constant for x in node.operands]

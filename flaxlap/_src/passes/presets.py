@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, programs, versions
 from flaxlap._src.algebra.einsum import PRESETS
 from flaxlap._src.algebra.metric import HIGHEST
 from flaxlap._src.ir import calls
@@ -51,7 +51,7 @@ def _has_preset(eqn: versions.Equation) -> bool:
 
 def holds_any(jaxpr: versions.Jaxpr) -> bool:
     """Tells whether any equation of the jaxpr, at any depth, has a preset."""
-    return any(_has_preset(eqn) for eqn in versions.equations(jaxpr))
+    return any(_has_preset(eqn) for eqn in programs.equations(jaxpr))
 
 
 def _settled(eqn: versions.Equation, on_tensor_cores: bool) -> versions.Equation:
@@ -82,14 +82,14 @@ def _with_settled(jaxpr: versions.Jaxpr, on_tensor_cores: bool) -> versions.Jaxp
     needs_change = (
         _is_preset(user_default)
         or holds_any(jaxpr)
-        or any(_may_multiply_later(eqn) for eqn in versions.equations(jaxpr))
+        or any(_may_multiply_later(eqn) for eqn in programs.equations(jaxpr))
     )
     if not needs_change:
         return jaxpr
     settle = functools.partial(_settled, on_tensor_cores=on_tensor_cores)
     precision_of_rules = "highest" if _is_preset(user_default) else user_default
     context_of_rules = functools.partial(jax.default_matmul_precision, precision_of_rules)
-    return versions.with_equations(jaxpr, settle, context_of_rules)
+    return programs.with_equations(jaxpr, settle, context_of_rules)
 
 
 def on_platform(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, programs, versions
 from flaxlap._src.ir.graph import Source, Value
 from flaxlap._src.kernels.runtime.op import add_batch_axis, jvp_through
 from flaxlap._src.passes import presets
@@ -46,8 +46,8 @@ class Session:
         if not self._unusable:
             return True
         without_constants, _ = versions.hoist_constants(rule)
-        needed = versions.prune(without_constants)
-        return not versions.holds(needed, *self._unusable)
+        needed = programs.prune(without_constants)
+        return not programs.holds(needed, *self._unusable)
 
     def warn_once(self, message: str) -> None:
         if not self._has_warned:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from flaxlap._src import tuning, versions
+from flaxlap._src import meshes, programs, tuning, versions
 from flaxlap._src.algebra.jet import JetArray, Operand, arrays_of, is_jet, linear, with_arrays
 from flaxlap._src.algebra.metric import Diagonal
 from flaxlap._src.algebra.packing import Packed, Packing, pack, unpack
@@ -98,11 +98,11 @@ def _needed_carries(
     carry_inputs = jaxpr.invars[const_count : const_count + carry_count]
     while True:
         wanted_outputs = [var for var, is_wanted in zip(jaxpr.outvars, wanted) if is_wanted]
-        needed = set(versions.variables(wanted_outputs))
+        needed = set(programs.variables(wanted_outputs))
         for eqn in reversed(jaxpr.eqns):
             is_needed = any(var in needed and is_differentiable(var.aval) for var in eqn.outvars)
             if (is_needed and eqn.primitive.name != "stop_gradient") or eqn.effects:
-                needed.update(versions.variables(eqn.invars))
+                needed.update(programs.variables(eqn.invars))
 
         extended = list(wanted)
         for position, var in enumerate(carry_inputs):
@@ -266,7 +266,7 @@ def _choose_branch(call: Call, branches: Sequence[Callable[[], list[Packed]]]) -
 def cond(call: Call) -> Result:
     # JAX cannot vmap a branch that reads arrays which vary over fewer mesh axes than its predicate.
     mesh_axes = versions.varying_mesh_axes(call.values[0])
-    vary = functools.partial(versions.vary_over, axes=mesh_axes)
+    vary = functools.partial(meshes.vary_over, axes=mesh_axes)
     args = []
     for x in _arguments(call)[1:]:
         if is_jet(x):

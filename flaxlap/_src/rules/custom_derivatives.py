@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, programs, versions
 from flaxlap._src.algebra.jet import is_jet
 from flaxlap._src.interpret import elementwise
 from flaxlap._src.interpret.context import Call, Result, rule_for
@@ -39,7 +39,7 @@ def _check_linear(jaxpr: versions.Jaxpr, from_cotangents: list[bool]) -> None:
     """
     dependent = {var for var, depends in zip(jaxpr.jaxpr.invars, from_cotangents) if depends}
     for eqn in jaxpr.jaxpr.eqns:
-        operand_depends = [not dependent.isdisjoint(versions.variables([atom])) for atom in eqn.invars]
+        operand_depends = [not dependent.isdisjoint(programs.variables([atom])) for atom in eqn.invars]
         if not any(operand_depends):
             continue
         name = eqn.primitive.name
@@ -114,7 +114,7 @@ def _choose_modes(fn: Differentiable, values: Arrays) -> tuple[Mode, Mode, versi
         try:
             program = jax.make_jaxpr(both)(values, values, values)
             # A `custom_lin` stands for a jvp that does not exist. It traces, but would fail when it runs.
-            if not versions.holds(program, "custom_lin"):
+            if not programs.holds(program, "custom_lin"):
                 return first, second, program
         except errors.DERIVATIVE_FAILURES as failure:
             failures.append(failure)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import versions
+from flaxlap._src import trees
 from flaxlap._src.algebra.jet import JetArray, derivatives_of, is_jet
 from flaxlap._src.interpret.context import Call, Result, Rules, rule_for
 from flaxlap._src.interpret.failures import explaining_failures
@@ -86,7 +86,7 @@ class Differentiable:
         function = self._with_narrowest_jets(function)
         jets = self.call.context.algebra.push_forward(function) if further else function.push()
         _warn_if_widened(self.call, jets)
-        return versions.replaced(self.results, self.varying, jets)
+        return trees.replaced(self.results, self.varying, jets)
 
 
 @rule_for(*families.GENERIC, *(families.FLAT - {"sign"}))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import versions
+from flaxlap._src import programs
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, is_jet
@@ -76,7 +76,7 @@ def _targets(call: Call, positions: list[np.ndarray], shape: Shape, update_shape
         read = jax.linear_transpose(place, jax.ShapeDtypeStruct(update_shape, jnp.float32))
         return jax.vmap(read)(digits.astype(np.float32))
 
-    high, low = versions.on_host(read_digits)[0].astype(int)
+    high, low = programs.on_host(read_digits)[0].astype(int)
     return high * _DIGIT_BASE + low - 1
 
 

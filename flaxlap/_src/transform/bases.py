@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.diagonalise import Diagonalised, diagonalise
 from flaxlap._src.algebra.jacobian import Jacobian
@@ -133,7 +133,7 @@ def under_blocks(
     one, since the directions have no derivative once a block loses rank.
     """
     if not isinstance(blocks, jax.core.Tracer):
-        found = versions.on_host(diagonalise, np.asarray(blocks))
+        found = programs.on_host(diagonalise, np.asarray(blocks))
         if not found[-1]:
             return along_inputs(program, inputs, context)
         known = Diagonalised(*map(jnp.asarray, found))

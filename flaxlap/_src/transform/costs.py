@@ -7,7 +7,7 @@ import re
 
 import jax
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.chunking.sample_program import size_in_bytes
 from flaxlap._src.ir import families
 from flaxlap._src.kernels.runtime.op import kernel_p
@@ -81,7 +81,7 @@ def _count_kernel(costs: dict[str, Cost], eqn: versions.Equation, scope: str, re
 def _count_jaxpr(costs: dict[str, Cost], jaxpr: versions.Jaxpr, outer_scope: str, repeats: int) -> None:
     """Adds to `costs` the work of running `jaxpr` `repeats` times, without that of unused equations."""
     hoisted, _ = versions.hoist_constants(jaxpr)
-    for eqn in versions.prune(hoisted).jaxpr.eqns:
+    for eqn in programs.prune(hoisted).jaxpr.eqns:
         name = eqn.primitive.name
         scopes = _SCOPE.findall(str(eqn.source_info.name_stack))
         scope = scopes[-1] if scopes else outer_scope

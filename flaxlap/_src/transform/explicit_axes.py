@@ -14,7 +14,7 @@ import jax
 from jax.extend.core import Var
 from jax.interpreters import ad, batching, mlir
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 
 _INDEXING = ("gather", "scatter", "scatter-add")
 
@@ -66,9 +66,9 @@ def _with_operands_batched_alike(eqn: versions.Equation) -> list[versions.Equati
 
 def is_needed(jaxpr: versions.Jaxpr) -> bool:
     """Whether the rules may emit such indexing for the user's function."""
-    return bool(jax.sharding.get_abstract_mesh().explicit_axes) and versions.holds(jaxpr, *_INDEXING)
+    return bool(jax.sharding.get_abstract_mesh().explicit_axes) and programs.holds(jaxpr, *_INDEXING)
 
 
 def batchable(jaxpr: versions.Jaxpr) -> Callable[..., list[Any]]:
     """The function of `jaxpr`, with the primitive wherever a `vmap` may need it."""
-    return versions.as_function(versions.with_equations_expanded(jaxpr, _with_operands_batched_alike))
+    return versions.as_function(programs.with_equations_expanded(jaxpr, _with_operands_batched_alike))

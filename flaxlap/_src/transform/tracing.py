@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import eager, errors, versions
+from flaxlap._src import eager, errors, meshes, programs, versions
 from flaxlap._src import rules as rules
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, linear
 from flaxlap._src.interpret import pipeline
@@ -123,7 +123,7 @@ class UserCall:
     def inputs(self) -> Any:
         """The differentiated pytree."""
         chosen = tuple(self.args[i] for i in arguments.positions(self.argnums, self.args))
-        chosen = jax.tree.map(lambda x: versions.gathered(jnp.asarray(x)), chosen)
+        chosen = jax.tree.map(lambda x: meshes.gathered(jnp.asarray(x)), chosen)
         return chosen if isinstance(self.argnums, (tuple, list)) else chosen[0]
 
     def run(self, compute: Callable[[Program], Any]) -> Any:
@@ -145,8 +145,8 @@ class UserCall:
             return (out, found["aux"](program.aux)) if self.has_aux else out
 
         with _full_precision(), _clear_errors():
-            jaxpr = versions.without_local_references(jax.make_jaxpr(flat)(*jax.tree.leaves(self.inputs())))
-            jaxpr = versions.on_whole_arrays(jaxpr)
+            jaxpr = programs.without_local_references(jax.make_jaxpr(flat)(*jax.tree.leaves(self.inputs())))
+            jaxpr = meshes.on_whole_arrays(jaxpr)
             has_branches = not self.backend and presets.holds_any(jaxpr)
             finish = functools.partial(presets.on_platform, result, jaxpr, self.backend == "gpu")
             if has_branches:
@@ -155,7 +155,7 @@ class UserCall:
                 return _compiled_once(finish, explicit_axes.batchable)
             # JAX compiles a loop or a branch whenever it meets a new one, as those on jets always are.
             if versions.is_eager() and (
-                has_branches or versions.holds(jaxpr, "scan", "while", "cond", "shard_map")
+                has_branches or programs.holds(jaxpr, "scan", "while", "cond", "shard_map")
             ):
                 return _compiled_once(finish)
             return finish()

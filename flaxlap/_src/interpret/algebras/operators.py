@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flaxlap._src import tuning, versions
+from flaxlap._src import programs, tuning
 from flaxlap._src.algebra import taylor
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import Derivatives, JetArray, MaybeArray
@@ -38,7 +38,7 @@ def _check_growth(function: Linearised, order: int) -> None:
     sizes = []
     for count in (_MEASURED_ORDER - 1, _MEASURED_ORDER):
         jaxpr = jax.make_jaxpr(function.nested)([function.values] * count)
-        sizes.append(1 + sum(1 for _ in versions.equations(jaxpr)))
+        sizes.append(1 + sum(1 for _ in programs.equations(jaxpr)))
     estimate = sizes[1] * (sizes[1] / sizes[0]) ** (order - _MEASURED_ORDER)
     if estimate > TooManyOperations.LIMIT:
         raise TooManyOperations(round(estimate))

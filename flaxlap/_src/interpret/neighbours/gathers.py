@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import tuning, versions
+from flaxlap._src import programs, tuning
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.support import Index, Shape
@@ -94,7 +94,7 @@ def _pick_from_columns(
 
     # A column that needs no aliases gives the same names at any positions, so zeros will do.
     zeros = np.zeros(positions.shape, positions.dtype)
-    (places_at_zero,) = versions.on_host(lambda at: [picked_places(at)], zeros)
+    (places_at_zero,) = programs.on_host(lambda at: [picked_places(at)], zeros)
 
     keys = [_alias_key(call, column, picked_axes) for column in columns]
     flat_columns = [np.broadcast_to(column, picked_sizes).ravel() for column in columns]

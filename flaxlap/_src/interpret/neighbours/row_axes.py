@@ -5,7 +5,7 @@ Edges survive a node that treats all rows alike. Aliases multiply along the axes
 
 from collections.abc import Iterator, Mapping
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.ir import calls, families
 from flaxlap._src.ir.graph import Node, Value
 from flaxlap._src.passes import axes, staging
@@ -46,7 +46,7 @@ def _treats_elements_alike(node: Node) -> bool:
     if any(x.size != 1 and x.shape != node.results[0].shape for x in node.operands):
         return False
 
-    equations = list(versions.equations(program))
+    equations = list(programs.equations(program))
     constants = list(program.consts)
     for eqn in equations:
         for jaxpr in versions.sub_jaxprs(eqn):

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import jax
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.kernels.fused import jaxprs, picks
 from flaxlap._src.kernels.fused.forward import Fused
 from flaxlap._src.kernels.runtime.op import Site, is_split_over_devices
@@ -32,12 +32,12 @@ def fused(kernels: str, fn: Callable[..., Results], *samples: object) -> Results
     if traced.effects:
         return "a side effect"
     jaxpr, constants = versions.hoist_constants(traced)
-    jaxpr, operands = versions.prune(jaxpr), [*constants, *jax.tree.leaves(samples)]
+    jaxpr, operands = programs.prune(jaxpr), [*constants, *jax.tree.leaves(samples)]
     if not all(isinstance(var.aval.size, int) for var in jaxpr.jaxpr.invars):
         return "an array of unknown size"
     if any(map(is_split_over_devices, operands)):
         return "an array that is split over an explicit mesh axis"
-    if versions.holds(jaxpr, *jaxprs.RULES) and any(map(versions.varying_mesh_axes, operands)):
+    if programs.holds(jaxpr, *jaxprs.RULES) and any(map(versions.varying_mesh_axes, operands)):
         return "a custom rule inside shard_map"
     flat, held = versions.hoist_constants(jaxprs.flattened(jaxpr, jaxprs.CALLS + jaxprs.KERNELS))
     common = [*held, *constants]

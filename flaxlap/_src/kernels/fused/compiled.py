@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.kernels.fused import jaxprs
 from flaxlap._src.kernels.fused.assembly import Program, assemble
 from flaxlap._src.kernels.fused.rows import Inexpressible, Layout
@@ -32,7 +32,7 @@ class Compiled:
         operands = [*(Layout(np.shape(x), False) for x in self._constants), *operands]
         self._operands = list(itertools.compress(operands, self._read))
         inputs = list(itertools.compress(jaxpr.jaxpr.invars, self._read))
-        self._jaxpr = versions.rewired(jaxpr, inputs, jaxpr.jaxpr.eqns, jaxpr.jaxpr.outvars)
+        self._jaxpr = programs.rewired(jaxpr, inputs, jaxpr.jaxpr.eqns, jaxpr.jaxpr.outvars)
 
     @functools.cached_property
     def _program(self) -> Program | str:

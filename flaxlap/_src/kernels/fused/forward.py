@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import versions
+from flaxlap._src import meshes
 from flaxlap._src.kernels.fused import gradients, jaxprs
 from flaxlap._src.kernels.fused.compiled import Compiled, batch_shape, is_large_matrix, is_shared
 from flaxlap._src.kernels.fused.rows import Layout
@@ -118,7 +118,7 @@ class Fused(Op):
         return functools.partial(self.compiled, site.batch_rank), self.compiled.fingerprint
 
     def results(self, avals: Avals) -> Avals:
-        return [versions.typed_like(aval, avals[0]) for aval in self.jaxpr.out_avals]
+        return [meshes.typed_like(aval, avals[0]) for aval in self.jaxpr.out_avals]
 
     def jvp(self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
         avals = [*map(jax.typeof, primals)]

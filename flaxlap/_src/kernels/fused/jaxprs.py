@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal, Var
 
-from flaxlap._src import keys, versions
+from flaxlap._src import keys, meshes, programs, versions
 from flaxlap._src.kernels.fused.primitives import COSTLY
 from flaxlap._src.kernels.fused.translation import is_view, knows
 from flaxlap._src.kernels.runtime.op import kernel_p, pull_back
@@ -32,14 +32,14 @@ def traced(fn: Callable[..., Sequence[jax.Array]], inputs: Sequence[jax.ShapeDty
     """With no dead code."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         jaxpr, constants = versions.hoist_constants(jax.make_jaxpr(fn)(*inputs))
-        jaxpr = versions.prune(jaxpr)
+        jaxpr = programs.prune(jaxpr)
         return jax.make_jaxpr(functools.partial(evaluate, jaxpr, *constants))(*inputs) if constants else jaxpr
 
 
 def is_read(jaxpr: Jaxpr) -> list[bool]:
     """For each operand."""
     read = set(
-        versions.variables([*jaxpr.jaxpr.outvars, *(x for eqn in jaxpr.jaxpr.eqns for x in eqn.invars)])
+        programs.variables([*jaxpr.jaxpr.outvars, *(x for eqn in jaxpr.jaxpr.eqns for x in eqn.invars)])
     )
     return [var in read for var in jaxpr.jaxpr.invars]
 
@@ -91,7 +91,7 @@ class Replay:
         if key not in self._known:
             axes = frozenset().union(*map(versions.varying_mesh_axes, args))
             params = eqn.params | {key: None for key in ("sharding", "out_sharding") if key in eqn.params}
-            out = versions.bind(eqn.primitive, [versions.vary_over(x, axes) for x in args], params)
+            out = versions.bind(eqn.primitive, [meshes.vary_over(x, axes) for x in args], params)
             self._known[key] = out if eqn.primitive.multiple_results else [self._replace(eqn, args, out)]
         return self._known[key]
 
@@ -125,7 +125,7 @@ def without_shared_work(jaxpr: Jaxpr, shared: Sequence[bool]) -> tuple[Jaxpr, Ja
     literal: set[Var] = set()
     before, after, handed = [], [], list(common)
     for eqn in jaxpr.jaxpr.eqns:
-        inputs = versions.variables(eqn.invars)
+        inputs = programs.variables(eqn.invars)
         if not known.issuperset(inputs):
             after.append(eqn)
             continue
@@ -140,10 +140,10 @@ def without_shared_work(jaxpr: Jaxpr, shared: Sequence[bool]) -> tuple[Jaxpr, Ja
             handed += eqn.outvars
     own = [i for i, is_shared in enumerate(shared) if not is_shared]
     inputs = [jaxpr.jaxpr.invars[i] for i in own]
-    rest = versions.prune(versions.rewired(jaxpr, handed + inputs, after, jaxpr.jaxpr.outvars))
+    rest = programs.prune(programs.rewired(jaxpr, handed + inputs, after, jaxpr.jaxpr.outvars))
     handed = list(itertools.compress(handed, is_read(rest)))
-    rest = versions.rewired(jaxpr, handed + inputs, rest.jaxpr.eqns, rest.jaxpr.outvars)
-    return versions.prune(versions.rewired(jaxpr, common, before, handed)), rest, own
+    rest = programs.rewired(jaxpr, handed + inputs, rest.jaxpr.eqns, rest.jaxpr.outvars)
+    return programs.prune(programs.rewired(jaxpr, common, before, handed)), rest, own
 
 
 def _is_worth_saving(eqn: Equation) -> bool:

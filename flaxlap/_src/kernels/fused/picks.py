@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal, Var
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.kernels.fused import jaxprs
 from flaxlap._src.versions import Equation, Jaxpr
 
@@ -31,7 +31,7 @@ def _places(eqn: Equation, indices: np.ndarray) -> np.ndarray:
         )
         return jax.vjp(add, jnp.zeros(last.shape, last.dtype))[1](numbers)
 
-    return versions.on_host(find)[0].astype(int) - 1
+    return programs.on_host(find)[0].astype(int) - 1
 
 
 def _rows(x: jax.Array, width: int) -> Sequence[jax.Array]:
@@ -58,12 +58,12 @@ def spelled_out(jaxpr: Jaxpr, known: Mapping[Var, np.ndarray], samples: Sequence
     own, fixed, eqns = set(samples), set(known), []
     indices: dict[int, Var | Literal] = {}
     for eqn in jaxpr.jaxpr.eqns:
-        if fixed.issuperset(versions.variables(eqn.invars)):
+        if fixed.issuperset(programs.variables(eqn.invars)):
             fixed.update(eqn.outvars)
             eqns.append(eqn)
-        elif not own.isdisjoint(versions.variables(eqn.invars)):
+        elif not own.isdisjoint(programs.variables(eqn.invars)):
             own.update(eqn.outvars)
-            if eqn.primitive.name in NAMES and fixed.issuperset(versions.variables(eqn.invars[1:2])):
+            if eqn.primitive.name in NAMES and fixed.issuperset(programs.variables(eqn.invars[1:2])):
                 operand = eqn.invars[0].aval
                 if (
                     operand.dtype in (np.float32, np.float64)
@@ -73,9 +73,9 @@ def spelled_out(jaxpr: Jaxpr, known: Mapping[Var, np.ndarray], samples: Sequence
                     indices[id(eqn)] = eqn.invars[1]
     if not indices:
         return jaxpr
-    positions = versions.prune(versions.rewired(jaxpr, [*known], eqns, [*indices.values()]))
+    positions = programs.prune(programs.rewired(jaxpr, [*known], eqns, [*indices.values()]))
     found = dict(
-        zip(indices, versions.on_host(functools.partial(jaxprs.evaluate, positions), *known.values()))
+        zip(indices, programs.on_host(functools.partial(jaxprs.evaluate, positions), *known.values()))
     )
 
     def replace(eqn: Equation, args: Sequence[jax.Array], value: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.core import Literal, Var
 
-from flaxlap._src import versions
+from flaxlap._src import programs
 from flaxlap._src.kernels.fused.primitives import MOVES, Elementwise
 from flaxlap._src.kernels.fused.rows import (
     Block,
@@ -94,7 +94,7 @@ class _Translation:
 
     def apply(self, eqn: Equation, views: list[View]) -> Sequence[View]:
         name, out = eqn.primitive.name, eqn.outvars[0].aval
-        if not knows(name) or not versions.is_jax_primitive(eqn.primitive):
+        if not knows(name) or not programs.is_jax_primitive(eqn.primitive):
             raise Inexpressible(f"the primitive {name}")
         if not all(0 < var.aval.size <= _MAX_ELEMENTS for var in eqn.outvars):
             raise Inexpressible("an array that is empty or very large")
@@ -235,12 +235,12 @@ class _Translation:
 def _places_of_sums(jaxpr: Jaxpr, summed: Sequence[bool]) -> tuple[dict[Var, list[View]], set[Var]]:
     """The places in the summed results to which variables are added, and the variables that are read."""
     places: dict[Var, list[View]] = {}
-    read = set(versions.variables([var for var, is_sum in zip(jaxpr.jaxpr.outvars, summed) if not is_sum]))
+    read = set(programs.variables([var for var, is_sum in zip(jaxpr.jaxpr.outvars, summed) if not is_sum]))
     for i, var in enumerate(jaxpr.jaxpr.outvars):
         if summed[i] and not isinstance(var, Literal):
             places.setdefault(var, []).append(Strided.counting(i << 32, var.aval.shape))
     for eqn in reversed(jaxpr.jaxpr.eqns):
-        out, inputs = eqn.outvars[0], versions.variables(eqn.invars)
+        out, inputs = eqn.outvars[0], programs.variables(eqn.invars)
         if out in places and out not in read and inputs == eqn.invars:
             if eqn.primitive.name == "add_any":
                 for var in inputs:

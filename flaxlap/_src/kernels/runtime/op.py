@@ -19,7 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from flaxlap._src import versions
+from flaxlap._src import meshes, programs, trees, versions
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels.runtime import library, partition, self_check
 from flaxlap._src.kernels.runtime.sharing import Work
@@ -149,7 +149,7 @@ class Op:
 
 def is_split_over_devices(x: jax.Array) -> bool:
     """Whether one sample's array lies in pieces on an explicit mesh axis. A kernel needs it whole."""
-    return versions.is_split(jax.typeof(x))
+    return meshes.is_split(jax.typeof(x))
 
 
 def positional(
@@ -173,7 +173,7 @@ class Site:
     def __call__(self, *args: jax.Array) -> list[jax.Array]:
         """Binds the op. JAX's caches hold a callable weakly, so an op that a trace made can be freed."""
         axes = frozenset().union(*map(versions.varying_mesh_axes, args))
-        return list(kernel_p.bind(*(versions.vary_over(x, axes) for x in args), site=self))
+        return list(kernel_p.bind(*(meshes.vary_over(x, axes) for x in args), site=self))
 
     @property
     def expects_accelerator(self) -> bool:
@@ -266,11 +266,11 @@ def _mapped_by_jax(
         avals.append(jax.typeof(x) if dim is None else versions.sample_type(operands[-1]))
     jaxpr, constants = versions.hoist_constants(jax.make_jaxpr(fn)(*avals))
     leading = [None] * len(constants) + [None if dim is None else 0 for dim in dims]
-    batched, result_dims = versions.batch_jaxpr(versions.prune(jaxpr), axis, leading)
+    batched, result_dims = versions.batch_jaxpr(programs.prune(jaxpr), axis, leading)
     results = versions.as_function(batched)(*constants, *operands)
     # The kernel's results vary over a mesh as its operands do, and later steps rely on that.
     axes = frozenset().union(*map(versions.varying_mesh_axes, args))
-    return [versions.vary_over(y, axes) for y in results], result_dims
+    return [meshes.vary_over(y, axes) for y in results], result_dims
 
 
 def _batch(
@@ -298,8 +298,8 @@ def _batch(
             return [everything[i] for i in shared]
 
         once, once_dims = _mapped_by_jax(shared_results, axis, args, dims)
-        results = versions.replaced(results, shared, once)
-        result_dims = versions.replaced(result_dims, shared, once_dims)
+        results = trees.replaced(results, shared, once)
+        result_dims = trees.replaced(result_dims, shared, once_dims)
     return results, result_dims
 
 
@@ -308,7 +308,7 @@ def jvp_through(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequen
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, (ad.Zero, SymbolicZero))]
 
     def of_moving(*xs: Any) -> Any:
-        return fn(*versions.replaced(primals, moving, xs))
+        return fn(*trees.replaced(primals, moving, xs))
 
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
@@ -322,7 +322,7 @@ def pull_back(
     """The cotangents of the moving operands, from those of some results."""
 
     def chosen(*xs: jax.Array) -> list[jax.Array]:
-        results = fn(*versions.replaced(primals, moving, xs))
+        results = fn(*trees.replaced(primals, moving, xs))
         return [results[i] for i in cotangents]
 
     return list(jax.vjp(chosen, *(primals[i] for i in moving))[1]([*cotangents.values()]))

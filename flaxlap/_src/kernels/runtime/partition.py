@@ -23,6 +23,28 @@ Tiles = np.ndarray
 Avals = Sequence[jax.core.ShapedArray]
 
 
+def _tiles_of(sharding: Any, rank: int, devices: Sequence[Any]) -> Tiles:
+    """Reads off which tile of an array each device holds."""
+    tiles = np.zeros((len(devices), rank), int)
+    if sharding is None:
+        return tiles
+    # Any number of tiles divides the number of devices, which it may not do for the array's own sizes.
+    size = len(devices)
+    pieces = sharding.devices_indices_map((size,) * rank)
+    for position, device in enumerate(devices):
+        for axis, piece in enumerate(pieces[device]):
+            start, stop, _ = piece.indices(size)
+            tiles[position, axis] = start // (stop - start)
+    return tiles
+
+
+def _sharding_of(tiles: Tiles, devices: Sequence[Any]) -> jax.sharding.Sharding:
+    """Undoes `_tiles_of`. Every tile must be on equally many devices."""
+    counts = (tiles.max(axis=0) + 1).tolist()
+    order = sorted(range(len(devices)), key=lambda device: tiles[device].tolist())
+    return versions.tiled_sharding(devices, counts, order)
+
+
 def _is_even(tiles: Tiles) -> bool:
     """Whether every combination of tiles is held, and by equally many devices."""
     _, holders = np.unique(tiles, axis=0, return_counts=True)
@@ -61,7 +83,7 @@ class _SplitCall:
         """Cuts each batch axis as the first operand does that cuts it in a usable way."""
         chosen = np.zeros((len(self._devices), len(self._batch)), int)
         for aval, operand in zip(self._operands, placed):
-            tiles = versions.tiles_of(operand.sharding, aval.ndim, self._devices)
+            tiles = _tiles_of(operand.sharding, aval.ndim, self._devices)
             for axis in self._batch_axes(aval):
                 count = tiles[:, axis].max() + 1
                 if chosen[:, axis].any() or self._batch[axis] % count:
@@ -78,7 +100,7 @@ class _SplitCall:
             axes = self._batch_axes(aval)
             tiles = np.zeros((len(self._devices), aval.ndim), int)
             tiles[:, axes] = batch_tiles[:, axes]
-            shardings.append(versions.sharding_of(tiles, self._devices))
+            shardings.append(_sharding_of(tiles, self._devices))
         return tuple(shardings)
 
     def infer_results(self, _mesh: Any, args: Any, _results: Any) -> tuple[jax.sharding.Sharding, ...]:

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal, Primitive
 
-from flaxlap._src import errors, versions
+from flaxlap._src import errors, programs, versions
 
 Graph = Any  # kfac-jax's `JaxprGraph`
 TagLocation = Any  # kfac-jax's record of a tag, whose equation is `tag_eqn`
@@ -79,7 +79,7 @@ def _opened(graph: Graph, single_samples: bool) -> Callable[..., Any]:
             if _is_map(eqn):
                 results = _body_once(eqn, operands, single_samples)
             else:
-                results = versions.bind_all(eqn, *operands)
+                results = programs.bind_all(eqn, *operands)
             env.update(zip(eqn.outvars, results))
         return jax.tree.unflatten(graph.out_tree, _read(env, graph.jaxpr.outvars))
 
@@ -90,7 +90,7 @@ def _steps_of_variables(graph: Graph) -> dict[versions.Atom, int]:
     """For each variable that differs between the steps of an opened loop, the number of those steps."""
     steps: dict[versions.Atom, int] = {}
     for eqn in graph.jaxpr.eqns:
-        inherited = [steps[var] for var in versions.variables(eqn.invars) if var in steps]
+        inherited = [steps[var] for var in programs.variables(eqn.invars) if var in steps]
         if eqn.primitive is _enter_p:
             steps[eqn.outvars[0]] = eqn.params["steps"]
         elif inherited and eqn.primitive is not _leave_p:
@@ -162,7 +162,7 @@ def _match_opened(graph: Graph, match: Matcher) -> _Match:
     uses: collections.Counter[versions.Atom] = collections.Counter()
     for eqn in graph.jaxpr.eqns:
         if eqn.primitive.name != "layer_tag":
-            uses.update(versions.variables(eqn.invars))
+            uses.update(programs.variables(eqn.invars))
     matchable = set(graph.params_vars)
     lost: set[versions.Atom] = set()
     while True:
@@ -194,13 +194,13 @@ def _hidden_matrices(graph: Graph) -> set[versions.Atom]:
     origins: dict[versions.Atom, set[versions.Atom]] = {}
     hidden = set()
     for eqn in graph.jaxpr.eqns:
-        operands = versions.variables(eqn.invars)
+        operands = programs.variables(eqn.invars)
         read = {param for var in operands for param in origins.get(var, ())}
         if eqn.primitive.name == "layer_tag":
             if eqn.params["meta"].name.startswith("Auto[generic") and operands[0].aval.ndim >= 2:
                 origins[eqn.outvars[0]] = {operands[0]}
         elif eqn.primitive.name in ("scan", "while", "cond"):
-            if any(versions.holds(body, *_PRODUCTS) for body in versions.sub_jaxprs(eqn)):
+            if any(programs.holds(body, *_PRODUCTS) for body in versions.sub_jaxprs(eqn)):
                 hidden |= read
         elif all(var in origins for var in operands):
             origins.update(dict.fromkeys(eqn.outvars, read))
@@ -257,9 +257,9 @@ def _run_on_all_steps(eqn: versions.Equation, env: Environment, steps: dict[vers
     elif eqn.primitive is _leave_p:
         results = [jnp.broadcast_to(operands[0], eqn.params["aval"].shape)]
     elif 0 in axes:
-        results = jax.vmap(functools.partial(versions.bind_all, eqn), axes)(*operands)
+        results = jax.vmap(functools.partial(programs.bind_all, eqn), axes)(*operands)
     else:
-        results = versions.bind_all(eqn, *operands)
+        results = programs.bind_all(eqn, *operands)
     env.update(zip(eqn.outvars, results))
 
 
@@ -290,7 +290,7 @@ def _run_joined_tag(layer: _Layer, env: Environment, steps: dict[versions.Atom, 
         if shape[:1] == output_shape[:1]:  # Otherwise it is a constant that all samples share.
             operands[position] = rows_at(position)[: layer.samples]
     operands[output_position], padding = jnp.split(rows_at(output_position), [layer.samples])
-    rows = jnp.concatenate([*versions.bind_all(first, *operands), padding])
+    rows = jnp.concatenate([*programs.bind_all(first, *operands), padding])
     for tag in layer.tags:
         (var,) = tag.outvars
         own, rows = jnp.split(rows, [steps.get(var, 1) * var.aval.shape[0]])
@@ -300,7 +300,7 @@ def _run_joined_tag(layer: _Layer, env: Environment, steps: dict[versions.Atom, 
 def as_function(graph: Graph) -> Callable[..., list[Any]]:
     """The flat function of a graph from `register_layers`, in which each layer has one tag."""
     steps = _steps_of_variables(graph)
-    if not versions.holds(graph.closed_jaxpr, _leave_p.name):
+    if not programs.holds(graph.closed_jaxpr, _leave_p.name):
         return versions.as_function(graph.closed_jaxpr)
     layer_of = {id(tag): layer for layer in _layers(graph).values() if layer.in_loop for tag in layer.tags}
 
@@ -313,7 +313,7 @@ def as_function(graph: Graph) -> Callable[..., list[Any]]:
             for eqn in pending:
                 layer = layer_of.get(id(eqn))
                 needed = [var for member in (layer.tags if layer else [eqn]) for var in member.invars]
-                if any(var not in env for var in versions.variables(needed)):
+                if any(var not in env for var in programs.variables(needed)):
                     waiting.append(eqn)
                 elif layer is None:
                     _run_on_all_steps(eqn, env, steps)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.ir import calls
 
 
@@ -99,7 +99,7 @@ def _add(
     eqn: versions.Equation, args: list[Value], nodes: list[Node], within: tuple[Node, ...]
 ) -> list[Value]:
     primitive = eqn.primitive
-    node = Node(versions.name_of(eqn) if versions.is_jax_primitive(primitive) else "", eqn, args, within)
+    node = Node(versions.name_of(eqn) if programs.is_jax_primitive(primitive) else "", eqn, args, within)
     if primitive.name == "flaxlap_kernel":
         reference = jax.make_jaxpr(eqn.params["site"].reference)(*(x.aval for x in args))
         return _inline(reference, args, nodes, within)
@@ -173,7 +173,7 @@ class Graph:
         inputs = [Value(aval) for aval in jaxpr.in_avals]
         known = [Value(aval, constant=x) for aval, x in zip(hoisted.in_avals, consts)]
         nodes: list[Node] = []
-        (self.result,) = _inline(versions.prune(hoisted), known + inputs, nodes, ())
+        (self.result,) = _inline(programs.prune(hoisted), known + inputs, nodes, ())
         self.result.readers.append(None)
         self.body = Body(nodes, [self.result], inputs)
         _prune(self.body)

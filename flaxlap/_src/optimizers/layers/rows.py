@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.optimizers import batches
 from flaxlap._src.optimizers.layers.blocks import Block
 from flaxlap._src.optimizers.layers.finder import Layer, Use
@@ -124,7 +124,7 @@ class _Runner:
     def run(self, body: Body, env: Environment, nudges: Nudges) -> tuple[list[jax.Array], Seen]:
         seen: Seen = {}
         for node in body.nodes:
-            with versions.equation_context(node.eqn):
+            with programs.equation_context(node.eqn):
                 if node.bodies:
                     nested = self._scan if node.name == "scan" else self._cond
                     out, inner = nested(node, env, self._inside(node, nudges))

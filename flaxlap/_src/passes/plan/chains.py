@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import errors, tuning, versions
+from flaxlap._src import errors, programs, trees, tuning, versions
 from flaxlap._src.ir import families
 from flaxlap._src.ir.constants import Folded
 from flaxlap._src.ir.graph import Form, Graph, Matcher, Node, Value
@@ -60,7 +60,7 @@ def second_derivative(node: Node) -> versions.Jaxpr | None:
     def both(
         operands: Sequence[jax.Array], x: list[jax.Array], u: list[jax.Array], v: list[jax.Array]
     ) -> object:
-        fn = lambda *y: node.apply(*versions.replaced(operands, varying, y))
+        fn = lambda *y: node.apply(*trees.replaced(operands, varying, y))
         return jax.jvp(lambda y: jax.jvp(fn, y, v)[1], [x], [u])
 
     try:
@@ -70,8 +70,8 @@ def second_derivative(node: Node) -> versions.Jaxpr | None:
     ties = axes.ties_through(program, constants=len(node.operands))
     tied = [tie[0] for tie in ties if tie[-2] is not None and {*tie} <= {tie[0], None}]
     elementwise = all(axis in tied for axis, size in enumerate(like.shape) if size > 1)
-    elementwise = elementwise and not any(map(axes.communicates, versions.equations(program)))
-    return program if elementwise and not versions.holds(program, "custom_lin") else None
+    elementwise = elementwise and not any(map(axes.communicates, programs.equations(program)))
+    return program if elementwise and not programs.holds(program, "custom_lin") else None
 
 
 def _is_ordinary_factor(graph: Graph, factor: Value) -> bool:
@@ -94,7 +94,7 @@ def _is_curved(step: Node) -> bool:
 def _sets_a_scale(graph: Graph, step: Node) -> bool:
     """Whether the step can make derivatives far larger or smaller than its result."""
     if step.name == "custom_jvp_call":
-        return versions.holds(versions.sub_jaxprs(step.source.equation)[0], *_SINGULAR)
+        return programs.holds(versions.sub_jaxprs(step.source.equation)[0], *_SINGULAR)
     if step.name in ("mul", "div") and not _is_curved(step):
         return not all(x.varies or _is_ordinary_factor(graph, x) for x in step.operands)
     if step.name == "integer_pow":
@@ -132,7 +132,7 @@ def matcher(graph: Graph) -> Matcher:
 
     def drops_base(step: Node) -> bool:
         if step.name == "custom_jvp_call":
-            return versions.holds(derivative(step), "select_n", "cond")
+            return programs.holds(derivative(step), "select_n", "cond")
         return step.name == "select_n" and not all(x.varies for x in step.operands[1:])
 
     def find_bases(cuts: set[Value]) -> dict[Node, Value]:

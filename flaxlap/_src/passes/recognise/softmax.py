@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import versions
+from flaxlap._src import programs, versions
 from flaxlap._src.ir.graph import Form, Graph, Node, Value
 from flaxlap._src.passes.recognise.patterns import before_broadcast, is_library_function, kept_axes
 
@@ -30,7 +30,7 @@ def is_library_softmax(node: Node) -> bool:
     if not is_library_function(jaxpr, "_softmax", jax.nn.softmax):
         return False
     # With the argument `where`, the rule and the function differ in the NaNs that they drop.
-    return not versions.holds(jaxpr, "select_n")
+    return not programs.holds(jaxpr, "select_n")
 
 
 def _without_shift(graph: Graph, scores: Value, axis: int) -> Value:
