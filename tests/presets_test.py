@@ -1,5 +1,6 @@
 """Precision presets reach float32 products on CUDA, and nothing else."""
 
+import math
 import re
 
 import jax
@@ -11,7 +12,8 @@ from flax import nnx
 import flaxlap
 import flaxlap.kfac
 from benchmarks import presets
-from benchmarks.workloads import Pinn
+from benchmarks.workloads import FermiNet, Pinn
+from flaxlap._src import versions
 from tests import oracle
 
 X6, X3 = "BF16_BF16_F32_X6", "TF32_TF32_F32_X3"
@@ -91,6 +93,32 @@ def test_a_layers_own_preset_reaches_only_cuda():
     layer = nnx.Linear(8, 8, precision=jax.lax.DotAlgorithmPreset[X3], rngs=nnx.Rngs(0))
     jet, x = flaxlap.forward_laplacian(nnx.Sequential(jnp.sin, layer, jnp.tanh)), np.ones(8, np.float32)
     assert ["algorithm" in lowered(jet, x, platform=name) for name in ("cpu", "cuda")] == [False, True]
+
+
+@pytest.mark.parametrize("name", ["ferminet", "pinn"])
+def test_no_outer_product_gets_a_tf32_algorithm(name):
+    """XLA's GPU compiler fails on one. The backward pass makes one of each product with a vector."""
+    if name == "ferminet":
+        model, x = FermiNet(4, nnx.Rngs(0), 8, 8, 2, 2), WALKERS[0]
+    else:
+        model, x = Pinn(3, 8, 2, nnx.Rngs(0)), WALKERS[0, 0]
+    step = jax.grad(lambda model: flaxlap.forward_laplacian(model, kernels="xla")(x).laplacian)
+    with jax.default_matmul_precision(X3):
+        jaxpr = jax.make_jaxpr(step)(model)
+    summands = []
+    for eqn in versions.equations(jaxpr):
+        if eqn.params.get("precision") == jax.lax.DotAlgorithmPreset[X3]:
+            (summed_axes, _), _ = eqn.params["dimension_numbers"]
+            summands.append(math.prod(eqn.invars[0].aval.shape[axis] for axis in summed_axes))
+    assert 1 not in summands
+    assert summands or name == "pinn"
+
+
+def test_a_product_that_asks_for_float64_gets_no_float32_kernel():
+    precision = jax.lax.DotAlgorithmPreset.F64_F64_F64
+    layer = nnx.Linear(8, 8, precision=precision, rngs=nnx.Rngs(0))
+    jet = flaxlap.forward_laplacian(nnx.Sequential(jnp.sin, jnp.cumsum, layer, jnp.tanh))
+    assert not {"dense", "product"} & set(kernels_in(lowered(jet, np.ones(8, np.float32), platform="cpu")))
 
 
 @jax.custom_jvp

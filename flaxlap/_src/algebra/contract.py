@@ -10,6 +10,7 @@ from jax import lax
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra.einsum import Label, Labels
+from flaxlap._src.algebra.precision import compilable
 
 
 class _LabelledArray(NamedTuple):
@@ -74,7 +75,9 @@ def _matrix_product(
         right = right.astype(dtype)
     summed_axes = (left.axes_of(summed), right.axes_of(summed))
     batch_axes = (left.axes_of(batch), right.axes_of(batch))
-    product = lax.dot_general(left.array, right.array, (summed_axes, batch_axes), precision, dtype)
+    numbers = (summed_axes, batch_axes)
+    precision = compilable(precision, numbers, left.array.shape, right.array.shape)
+    product = lax.dot_general(left.array, right.array, numbers, precision, dtype)
     only_left = [label for label in left.labels if label not in right.labels]
     only_right = [label for label in right.labels if label not in left.labels]
     return _LabelledArray(product, [*batch, *only_left, *only_right])

@@ -12,13 +12,6 @@ from flaxlap._src.algebra.support import Shape
 Label = Hashable
 Labels = Sequence[Label]
 
-# Each of these reaches float32's accuracy on tensor cores.
-PRESETS = (
-    lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
-    lax.DotAlgorithmPreset.BF16_BF16_F32_X9,
-    lax.DotAlgorithmPreset.TF32_TF32_F32_X3,
-)
-
 
 class MatrixLabels(NamedTuple):
     """The labels of a product that reads as x[rows, features] @ kernel[features, columns]."""
@@ -91,13 +84,3 @@ class Einsum:
         if has_batch_axes or not features or not columns:
             return None
         return MatrixLabels(rows, features, columns)
-
-
-def is_full(precision: lax.PrecisionLike) -> bool:
-    """Tells whether a product has the kernels' precision. A user who asked for another gets XLA's product."""
-    return precision is None or precision == (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
-
-
-def is_accurate(precision: lax.PrecisionLike) -> bool:
-    """Tells whether a kernel at full precision may stand in for the product, or be fused with it."""
-    return is_full(precision) or precision in PRESETS

@@ -13,7 +13,7 @@ import numpy as np
 from flaxlap._src import tuning
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.contract import contract
-from flaxlap._src.algebra.einsum import Einsum, Label, Labels, is_full
+from flaxlap._src.algebra.einsum import Einsum, Label, Labels
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, add
 from flaxlap._src.algebra.metric import Metric
@@ -22,6 +22,7 @@ from flaxlap._src.algebra.term import Slotted, Term, take_slots
 from flaxlap._src.interpret.neighbours.aliases import Aliased
 from flaxlap._src.kernels.grouped import grouped
 from flaxlap._src.kernels.inner import inner
+from flaxlap._src.kernels.runtime.precision import at_precision
 
 
 def _place(array: Slotted, labels: Labels, out: Labels) -> Slotted:
@@ -216,7 +217,7 @@ class Contraction:
             return None
         if feature_count * column_count > tuning.MAX_GROUP_MATRIX:
             return None
-        if not (a.dtype == b.dtype == self.einsum.dtype and is_full(self.einsum.precision)):
+        if not a.dtype == b.dtype == self.einsum.dtype:
             return None
 
         # `_place` expects a leading axis of slots.
@@ -224,7 +225,7 @@ class Contraction:
         a = reshape(a, (row_count, batch_size, feature_count))
         b = _place(b[None], b_labels, batch + features + columns)
         b = reshape(b, (batch_size, feature_count, column_count))
-        (result,) = grouped(self.kernels, jacobian=a, kernel=b)
+        (result,) = at_precision(grouped, self.einsum.precision)(self.kernels, jacobian=a, kernel=b)
         result_labels = rows + batch + columns
         result = reshape(result, (1, *(sizes[label] for label in result_labels)))
         return _place(result, result_labels, out)[0]

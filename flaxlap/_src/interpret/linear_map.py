@@ -16,7 +16,7 @@ from jax import lax
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.einsum import Einsum, MatrixLabels, is_accurate, is_full
+from flaxlap._src.algebra.einsum import Einsum, MatrixLabels
 from flaxlap._src.algebra.jacobian import Jacobian, merge
 from flaxlap._src.algebra.jet import (
     Derivatives,
@@ -34,16 +34,16 @@ from flaxlap._src.interpret import operands, picking
 from flaxlap._src.interpret.context import Call, Context, Declined, Scope
 from flaxlap._src.interpret.contraction import Contraction
 from flaxlap._src.interpret.slopes import Slopes
-from flaxlap._src.kernels.dense import dense, dense_under, product
+from flaxlap._src.kernels.dense import dense, product
+from flaxlap._src.kernels.runtime.precision import at_precision
 from flaxlap._src.passes.einsums import einsum_of
 from flaxlap._src.passes.plan.products import Linear
 
 
 def _times(x: jax.Array, kernel: jax.Array, precision: lax.PrecisionLike, context: Context) -> jax.Array:
-    """Returns x @ kernel. The native product computes it, unless the user asked for another precision."""
-    if not is_full(precision):
-        return jnp.dot(x, kernel, precision=precision)
-    (rows,) = product(context.kernels, rows=x.reshape(-1, len(kernel)), kernel=kernel)
+    """Returns x @ kernel, from the native product where there is one."""
+    product_op = at_precision(product, precision)
+    (rows,) = product_op(context.kernels, rows=x.reshape(-1, len(kernel)), kernel=kernel)
     return rows.reshape(*x.shape[:-1], kernel.shape[1])
 
 
@@ -75,7 +75,7 @@ class _Block:
         # serves both.
         pending = x.laplacian if with_laplacian else None
         for term in Jacobian(x.shape, tuple(terms)).compact().terms:
-            if pending is not None and self.fills_rows(term, shape[:-1]) and is_accurate(self.precision):
+            if pending is not None and self.fills_rows(term, shape[:-1]):
                 data, laplacian = self._times_with_laplacian(term, pending)
                 jacobian += Jacobian.of(shape, [term.with_data(data.reshape(term.width, *shape))])
                 laplacian = laplacian.reshape(shape)
@@ -96,7 +96,7 @@ class _Block:
 
     def _times_with_laplacian(self, term: Term, laplacian: jax.Array) -> Sequence[jax.Array]:
         """Multiplies a term's data and the Laplacian in one call. The results have one axis of rows."""
-        dense_op = dense_under.get(self.precision, dense)
+        dense_op = at_precision(dense, self.precision)
         return dense_op(
             self.context.kernels,
             jacobian=operands.slots_by_rows(term.data, self.jet.shape),
@@ -297,8 +297,6 @@ class LinearMap:
         light terms are multiplied apart, which costs less, and the kernel adds their products as an offset.
         """
         shape = self.value.shape
-        if not is_accurate(self.precision):
-            return Declined(f"the product has the precision {self.precision}")
         if any(block.repeat for block in self.blocks):
             return Declined("the rows are multiplied before a gather repeats them")
 
@@ -321,7 +319,7 @@ class LinearMap:
             return Declined("the weights are sparse or of low rank")
 
         product_operands = self._dense_operands(heavy, index)
-        dense_op = dense_under.get(self.precision, dense)
+        dense_op = at_precision(dense, self.precision)
         data, laplacian = dense_op(
             self.context.kernels,
             **product_operands,

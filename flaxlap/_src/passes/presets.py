@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src import errors, programs, versions
-from flaxlap._src.algebra.einsum import PRESETS
-from flaxlap._src.algebra.metric import HIGHEST
+from flaxlap._src.algebra.precision import FULL, PRESETS, compilable
 from flaxlap._src.ir import calls
 from flaxlap._src.trees import split_arrays
 
@@ -60,8 +59,11 @@ def _settled(eqn: versions.Equation, on_tensor_cores: bool) -> versions.Equation
         return eqn
     is_float32 = all(x.aval.dtype == jnp.float32 for x in [*eqn.invars, *eqn.outvars])
     if on_tensor_cores and is_float32 and eqn.primitive.name == "dot_general":
-        return eqn
-    return eqn.replace(params=eqn.params | {"precision": (HIGHEST, HIGHEST)})
+        shapes = [x.aval.shape for x in eqn.invars]
+        precision = compilable(eqn.params["precision"], eqn.params["dimension_numbers"], *shapes)
+    else:
+        precision = FULL
+    return eqn.replace(params=eqn.params | {"precision": precision})
 
 
 def _may_multiply_later(eqn: versions.Equation) -> bool:

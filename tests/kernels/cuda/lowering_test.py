@@ -47,13 +47,14 @@ def test_native_lowers_to_the_kernel(case):
 def test_model_lowers_to_kernels_and_leaves_products_to_xla():
     jet = flaxlap.forward_laplacian(Psiformer(4, nnx.Rngs(0), 16, 2, 1, 2), kernels="native")
     found = targets(jax.vmap(jet), np.ones((2, 4, 3), np.float32), "cuda")
-    assert found == {"attention", "elementwise", "layer_norm", "slogdet"}
+    # The activation comes with a residual sum, and XLA makes one pass of the two.
+    assert found == {"attention", "layer_norm", "slogdet"}
 
 
 @needs_library
 @pytest.mark.needs_kernels
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
-def test_a_preset_keeps_every_kernel(platform):
+def test_a_lower_precision_keeps_every_kernel(platform):
     jet = jax.vmap(flaxlap.forward_laplacian(Psiformer(4, nnx.Rngs(0), 16, 2, 1, 2), kernels="native"))
 
     def lowered(precision):
@@ -68,6 +69,7 @@ def test_a_preset_keeps_every_kernel(platform):
 
     kernels, _ = lowered(None)
     assert "attention" in kernels and lowered("TF32_TF32_F32_X3") == (kernels, platform == "cuda")
+    assert lowered("default") == (kernels, False)
 
 
 @needs_library

@@ -16,10 +16,11 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.einsum import Einsum, Label, is_accurate
+from flaxlap._src.algebra.einsum import Einsum, Label
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import (
     JetArray,
@@ -32,6 +33,7 @@ from flaxlap._src.algebra.jet import (
     rearranged,
     value_of,
 )
+from flaxlap._src.algebra.precision import enough_for_both
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.algebra.term import Term
 from flaxlap._src.interpret import operands
@@ -39,6 +41,8 @@ from flaxlap._src.interpret.context import Call, Context, Declined, Scope, rule_
 from flaxlap._src.interpret.groups.multilinear import bilinear
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.kernels.attention import attention as attention_op
+from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.runtime.precision import at_precision
 from flaxlap._src.passes.recognise.attention import Attention, Labelled, Scale
 
 
@@ -172,13 +176,15 @@ def _kernel_index(arranged: dict[str, Operand]) -> Index | None:
     return index if len(index) <= 2 * width_for_one_query else None
 
 
-def _scores_as_bias(query: Operand, key: Operand, bias: Operand | None, context: Context) -> JetArray:
+def _scores_as_bias(
+    query: Operand, key: Operand, bias: Operand | None, precision: PrecisionLike, context: Context
+) -> JetArray:
     """Returns a jet with the derivatives of q k / sqrt(D) + bias.
 
     Its value is zero, since the kernel does not read the value of a bias.
     """
     sizes: dict[Label, int] = dict(zip("bihdbjhd", query.shape + key.shape))
-    einsum = Einsum(("bihd", "bjhd"), "bhij", sizes, query.dtype, None)
+    einsum = Einsum(("bihd", "bjhd"), "bhij", sizes, query.dtype, precision)
     jacobian, laplacian = bilinear(einsum, [query, key], context)
 
     def divide_by_root(x: jax.Array) -> jax.Array:
@@ -192,7 +198,9 @@ def _scores_as_bias(query: Operand, key: Operand, bias: Operand | None, context:
     return JetArray.of(jnp.zeros(jacobian.shape, query.dtype), jacobian, laplacian)
 
 
-def _keep_scores_sparse(arranged: dict[str, Operand], index: Index, context: Context) -> dict[str, Operand]:
+def _keep_scores_sparse(
+    arranged: dict[str, Operand], index: Index, precision: PrecisionLike, context: Context
+) -> dict[str, Operand]:
     """Multiplies the query and the key here, if they are so sparse that padding them would cost more.
 
     The kernel then gets their product as a bias, and zeros of depth 1 in their place.
@@ -204,7 +212,7 @@ def _keep_scores_sparse(arranged: dict[str, Operand], index: Index, context: Con
     width = query_jacobian.width + key_jacobian.width
     if width == 0 or tuning.PADDING_ALLOWED * width > len(index):
         return arranged
-    bias = _scores_as_bias(query, key, arranged.get("bias"), context)
+    bias = _scores_as_bias(query, key, arranged.get("bias"), precision, context)
     return {
         "query": jnp.zeros_like(value_of(query)[..., :1]),
         "key": jnp.zeros_like(value_of(key)[..., :1]),
@@ -236,12 +244,12 @@ def _kernel_arrays(
 
 
 def _run_kernel(
-    arrays: dict[str, jax.Array], weights: dict[str, jax.Array], kernels: str
+    op: Op, arrays: dict[str, jax.Array], weights: dict[str, jax.Array], kernels: str
 ) -> Sequence[jax.Array]:
     """Maps the kernel over the batch axis, which in a Jacobian comes after the slots."""
 
     def run_sample(sample: dict[str, jax.Array]) -> Sequence[jax.Array]:
-        return attention_op(kernels, **weights, **sample)
+        return op(kernels, **weights, **sample)
 
     batch_axes = {name: 1 if name.endswith("_jacobian") else 0 for name in arrays}
     return jax.vmap(run_sample, in_axes=(batch_axes,), out_axes=(1, 0))(arrays)
@@ -255,8 +263,7 @@ def attention(call: Call) -> JetArray | Declined:
     scope = call.scope
     context = call.context
     mix = form.mix
-    if not is_accurate(mix.precision) or not is_accurate(form.scores.product.params["precision"]):
-        return Declined("a product has a precision of its own")
+    precision = enough_for_both(mix.precision, form.scores.product.params["precision"])
 
     layout = _layout_of(form, scope)
     arranged = _arranged_operands(form, layout, call)
@@ -267,9 +274,9 @@ def attention(call: Call) -> JetArray | Declined:
     if weights is None or (weights and not support.is_uniform(index)):
         return Declined("the weights are not one diagonal for all rows")
 
-    arranged = _keep_scores_sparse(arranged, index, context)
+    arranged = _keep_scores_sparse(arranged, index, precision, context)
     arrays = _kernel_arrays(form, layout, arranged, index, scope)
-    data, laplacian = _run_kernel(arrays, weights, context.kernels)
+    data, laplacian = _run_kernel(at_precision(attention_op, precision), arrays, weights, context.kernels)
 
     # The kernel's axes are split into the user's again, and put in the order of the user's result.
     labels = layout.batch + layout.queries + layout.heads + layout.columns

@@ -6,13 +6,10 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src.algebra.metric import HIGHEST
+from flaxlap._src.algebra.precision import FULL, for_vectors
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels.fused.gradients import by_parts
 from flaxlap._src.kernels.runtime.op import Op
-
-_scores = functools.partial(jnp.einsum, "...ihd,...jhd->...hij", precision=HIGHEST)
-_mix = functools.partial(jnp.einsum, "...hij,...jhe->...ihe", precision=HIGHEST)
 
 _HEAD_AXES = dict(probabilities=0, mask=0, bias_jacobian=1, bias_laplacian=0) | {
     name + part: axis
@@ -36,12 +33,17 @@ def reference(
     bias_laplacian: jax.Array | None = None,  # [H or 1, N, M]
     mask: jax.Array | None = None,  # [H or 1, N, M], bool: a score is constant where it is false
     diagonal: jax.Array | None = None,  # [K]
+    precision: jax.lax.PrecisionLike = FULL,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the Jacobian [K, N, H, E] and the Laplacian [N, H, E] of P v.
 
     With C = centred(J_S), where centred(X) = X - sum_j P X: J_P = P C and L_P = P centred(L_S + <C, C>).
     """
     scale = query.shape[-1] ** -0.5
+    if 1 in (len(query), len(key), query.shape[-1], value.shape[-1]):
+        precision = for_vectors(precision)
+    scores = functools.partial(jnp.einsum, "...ihd,...jhd->...hij", precision=precision)
+    mix = functools.partial(jnp.einsum, "...hij,...jhe->...ihe", precision=precision)
 
     def weighted_sum(x: jax.Array) -> jax.Array:
         return jnp.sum(x if diagonal is None else x * diagonal[:, None, None, None], 0)
@@ -49,9 +51,9 @@ def reference(
     def centred(x: jax.Array) -> jax.Array:
         return x - jnp.sum(jnp.broadcast_to(probabilities, x.shape) * x, -1, keepdims=True)
 
-    score_jacobian = scale * (_scores(query_jacobian, key) + _scores(query, key_jacobian))
-    crossed = 2 * weighted_sum(_scores(query_jacobian, key_jacobian))
-    score_laplacian = scale * (_scores(query_laplacian, key) + _scores(query, key_laplacian) + crossed)
+    score_jacobian = scale * (scores(query_jacobian, key) + scores(query, key_jacobian))
+    crossed = 2 * weighted_sum(scores(query_jacobian, key_jacobian))
+    score_laplacian = scale * (scores(query_laplacian, key) + scores(query, key_laplacian) + crossed)
     if bias_jacobian is not None:
         score_jacobian += bias_jacobian
     if bias_laplacian is not None:
@@ -63,9 +65,9 @@ def reference(
     shift = centred(score_jacobian)
     moved = probabilities[None] * shift
     bent = probabilities * centred(score_laplacian + weighted_sum(shift * shift))
-    laplacian = _mix(bent, value) + _mix(probabilities, value_laplacian)
-    laplacian += 2 * weighted_sum(_mix(moved, value_jacobian))
-    return _mix(moved, value) + _mix(probabilities, value_jacobian), laplacian
+    laplacian = mix(bent, value) + mix(probabilities, value_laplacian)
+    laplacian += 2 * weighted_sum(mix(moved, value_jacobian))
+    return mix(moved, value) + mix(probabilities, value_jacobian), laplacian
 
 
 def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:

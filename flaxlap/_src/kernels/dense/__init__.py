@@ -1,6 +1,5 @@
 """The jet of a matrix product, with the elementwise function that follows it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src.algebra.einsum import PRESETS
-from flaxlap._src.algebra.metric import HIGHEST
+from flaxlap._src.algebra.precision import FULL, matrix_product
 from flaxlap._src.kernels import elementwise
 from flaxlap._src.kernels.dense import tpu
 from flaxlap._src.kernels.fused.gradients import by_parts
@@ -17,7 +15,6 @@ from flaxlap._src.kernels.runtime.op import Op
 
 
 def _compose(
-    times: Callable[[jax.Array, jax.Array], jax.Array],
     activate: Callable[..., tuple[jax.Array, ...]],
     jacobian: jax.Array,  # [K, R, F]
     kernel: jax.Array,  # [F, O]
@@ -28,8 +25,10 @@ def _compose(
     laplacian_offset: jax.Array | None = None,  # [R, O], added to the product
     residual: jax.Array | None = None,  # [K, R, O], added to the resulting Jacobian
     residual_scale: jax.Array | None = None,  # [], multiplies it
+    precision: jax.lax.PrecisionLike = FULL,
     **activation: Any,  # the other operands of the elementwise op; none for a bare product
 ) -> tuple[jax.Array, ...]:
+    times = functools.partial(matrix_product, precision=precision)
     out = times(jacobian, kernel)
     if side_jacobian is not None and side_kernel is not None:
         out += times(side_jacobian, side_kernel)
@@ -45,16 +44,11 @@ def _compose(
     return out, jnp.zeros_like(out[0]) if total is None else total
 
 
-def _definitions(precision: jax.lax.PrecisionLike) -> dict[str, Any]:
-    times = functools.partial(jnp.dot, precision=precision)
-
-    def with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
-        return _compose(times, functools.partial(elementwise.elementwise, kernels), **operands)
-
-    return dict(
-        reference=functools.partial(_compose, times, elementwise.reference),
-        composition=with_elementwise_kernel,
-    )
+def _with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
+    if "residual" in operands:
+        # XLA adds the residual in the pass that applies the function. After a kernel it would take another.
+        return _compose(elementwise.reference, **operands)
+    return _compose(functools.partial(elementwise.elementwise, kernels), **operands)
 
 
 dense = Op(
@@ -64,7 +58,8 @@ dense = Op(
         *("jacobian_offset", "laplacian_offset", "first", "second", "keep", "diagonal", "gram"),
         *("residual", "residual_scale", "prescale"),
     ),
-    **_definitions(HIGHEST),
+    functools.partial(_compose, elementwise.reference),
+    composition=_with_elementwise_kernel,
     # A single output column leaves all but one vector lane idle.
     accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1, "tpu": tpu.fits},
     on_tpu=tpu.run,
@@ -74,16 +69,11 @@ dense = Op(
     ),
 )
 
-# Presets reach only programs for CUDA, where XLA does the products.
-dense_under: dict[object, Op] = {
-    preset: dataclasses.replace(dense, **_definitions(preset)) for preset in PRESETS
-}
-
 # rows[R, F] @ kernel[F, O]. XLA's CPU product is several times slower on the few rows of a chunk.
 product = Op(
     "product",
     ("rows", "kernel"),
-    lambda rows, kernel: (jnp.dot(rows, kernel, precision=HIGHEST),),
+    lambda rows, kernel, precision=FULL: (matrix_product(rows, kernel, precision),),
     accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
     derivative=by_parts(dict(rows=0), (0,)),
 )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from flaxlap._src.algebra.einsum import Einsum, Label, Labels
-from flaxlap._src.algebra.metric import HIGHEST
+from flaxlap._src.algebra.precision import enough_for_both
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.ir.graph import Form, Graph, Node, Value
 from flaxlap._src.passes import axes
@@ -188,7 +188,7 @@ def _with_factor_opened(outer: Multilinear, side: int, node: Node, inner: Einsum
     factors.append(outer.factors[1 - side])
 
     sizes = outer.whole.sizes | {renamed[label]: size for label, size in inner.sizes.items()}
-    precision = inner.precision if inner.precision == outer.whole.precision else (HIGHEST, HIGHEST)
+    precision = enough_for_both(inner.precision, outer.whole.precision)
     whole = dataclasses.replace(outer.whole, sizes=sizes, precision=precision)
     return Multilinear(whole, tuple(factors))
 
