@@ -4,11 +4,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from flaxlap._src.nnx.functional import attention, merge
+from flaxlap._src.nnx.pfaffian import slogpfaffian
 
 if TYPE_CHECKING:
     from flaxlap._src.nnx.layers import Merge, PairBiasAttention
 
-__all__ = ["Merge", "PairBiasAttention", "attention", "merge"]
+__all__ = ["Merge", "PairBiasAttention", "attention", "merge", "slogpfaffian"]
 
 
 def __getattr__(name: str) -> type:

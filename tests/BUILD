@@ -52,6 +52,7 @@ CORE_ONLY = [
     "neighbours_test.py",
     "operator_algebra_test.py",
     "operators_test.py",
+    "pfaffian_test.py",
     "primitive_list_test.py",
     "primitives_test.py",
     "property_test.py",
