@@ -58,6 +58,7 @@ CORE_ONLY = [
     "property_test.py",
     "recognise_test.py",
     "softmax_test.py",
+    "stacking_test.py",
     "state_test.py",
     "tracing_cost_test.py",
     "units_test.py",

@@ -36,6 +36,7 @@ MAX_OPENED_STEPS = 16  # of such a loop, each of which is then traced and compil
 MAX_HOST_TABLE = 1 << 19  # entries of an index that tracing builds only to save a little at run time
 MAX_FULL_METRIC = 512  # inputs up to which a sparse W is stored in full
 MAX_GROWTH_STEPS = 3  # after which a loop's carry is made dense; each step traces the body again
+MAX_STACKED_ROWS = 16  # directions that each get a formula of their own, where XLA runs a network
 MAX_NETWORK_VECTORS = 2  # in each array of a network that runs as one kernel, whose program has code for each
 MAX_NETWORK_ROWS = 256  # its directions
 MAX_NETWORK_ROWS_OF_FULL_METRIC = 16  # the same where W is applied as elementwise code

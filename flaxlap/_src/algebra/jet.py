@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeGuard
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from flaxlap._src import meshes, versions
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.metric import Metric
+from flaxlap._src.algebra.split import SplitJacobian
 from flaxlap._src.algebra.support import Shape
 
 # None stands for zero, which is never stored.
@@ -58,7 +60,10 @@ class JetArray:
     def inner(self, other: "JetArray", metric: Metric) -> MaybeArray:
         if other is self and self.known_square is not None:
             return self.known_square
-        return metric.inner(self.jacobian, other.jacobian)
+        a, b = self.jacobian, other.jacobian
+        if isinstance(a, SplitJacobian) and isinstance(b, SplitJacobian) and a.shape == b.shape:
+            return a.inner(b, metric)
+        return metric.inner(a, b)
 
 
 # What a rule gets and gives: a plain array is a constant.
@@ -124,7 +129,7 @@ def add(*parts: MaybeArray) -> MaybeArray:
 
 def total(parts: Sequence[Derivatives]) -> Derivatives:
     """Adds up derivatives that broadcast against each other."""
-    jacobian = functools.reduce(Jacobian.__add__, (part[0] for part in parts))
+    jacobian = functools.reduce(operator.add, (part[0] for part in parts))
     return jacobian, add(*(part[1] for part in parts))
 
 

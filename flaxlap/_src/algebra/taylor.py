@@ -18,10 +18,14 @@ from flaxlap._src import tuning
 from flaxlap._src.algebra.jacobian import Jacobian, lift, merge
 from flaxlap._src.algebra.jet import JetArray, MaybeArray
 from flaxlap._src.algebra.span import Span
+from flaxlap._src.algebra.split import SplitJacobian
+from flaxlap._src.algebra.support import Shape
 from flaxlap._src.algebra.term import Term
 
 Bilinear = Callable[[jax.Array, jax.Array], jax.Array]
 Orders = tuple[int, ...]  # How often a function is differentiated by each of its arguments.
+
+_ORDINARY = 2.0**24  # Coefficients up to this size, and down to its inverse, come from no change of units.
 
 
 def lowered_once(orders: Orders, argument: int) -> Orders:
@@ -49,53 +53,128 @@ def _summed_by_row(rows: np.ndarray, factors: np.ndarray, parts: jax.Array) -> T
     return _as_term(found, jax.ops.segment_sum(weighted, places, len(found)))
 
 
-def product(a: Term | None, b: Term | None, span: Span, times: Bilinear = jnp.multiply) -> Term | None:
-    """The rows of times(a, b), where neither has a value row. Rows that are known to be zero are left out."""
-    if a is None or b is None:
-        return None
+def _add_to_row(rows: dict[int, jax.Array], row: int, part: jax.Array, factor: float = 1) -> None:
+    if factor != 1:
+        part = factor * part
+    rows[row] = rows[row] + part if row in rows else part
+
+
+def _row_reader(jacobian: Jacobian) -> Callable[[int], jax.Array]:
+    """Returns a function that gives the array in a slot of the only term."""
+    if isinstance(jacobian, SplitJacobian):
+        return list(jacobian.rows.values()).__getitem__
+    return functools.cache(lambda slot: lax.index_in_dim(jacobian.terms[0].data, slot, keepdims=False))
+
+
+def _with_one_term(jacobian: Jacobian) -> Jacobian:
+    """Returns the same derivatives, in at most one term with a uniform index."""
+    term = rows_of(jacobian)
+    if term is None or isinstance(jacobian, SplitJacobian):
+        return jacobian
+    return Jacobian(jacobian.shape, (term,))
+
+
+def product(a: Jacobian, b: Jacobian, shape: Shape, span: Span, times: Bilinear = jnp.multiply) -> Jacobian:
+    """Returns the rows of times(a, b), which has `shape`. Neither factor has a value row.
+
+    Rows that are known to be zero are left out.
+    """
+    if not a.terms or not b.terms:
+        return Jacobian(shape)
     out, left, right, factor = span.table
     if a is b and times is jnp.multiply:
+        # A square has each pair of rows twice, so one of the two is doubled and the other dropped.
         factor = factor * (np.sign(right - left) + 1)
-    left, right = _slots(a, span)[left], _slots(b, span)[right]
+        a = b = _with_one_term(a)
+    else:
+        a, b = _with_one_term(a), _with_one_term(b)
+    left = _slots(a.terms[0], span)[left]
+    right = _slots(b.terms[0], span)[right]
     live = (left >= 0) & (right >= 0) & (factor != 0)
     out, left, right, factor = out[live], left[live], right[live], factor[live]
     if not live.any():
-        return None
+        return Jacobian(shape)
     if len(out) > tuning.MAX_UNROLLED_ROWS:
-        return _summed_by_row(out, factor, jax.vmap(times)(a.data[left], b.data[right]))
-    row = functools.cache(lambda side, slot: lax.index_in_dim((a, b)[side].data, slot, keepdims=False))
-    pair = functools.cache(lambda j, k: times(row(0, j), row(1, k)))
-    sums = collections.defaultdict(list)
+        products = jax.vmap(times)(a.terms[0].data[left], b.terms[0].data[right])
+        return Jacobian.of(shape, [_summed_by_row(out, factor, products)])
+
+    row_of_a, row_of_b = _row_reader(a), _row_reader(b)
+    pair = functools.cache(lambda j, k: times(row_of_a(j), row_of_b(k)))
+    rows: dict[int, jax.Array] = {}
     for i, j, k, c in zip(out.tolist(), left.tolist(), right.tolist(), factor.tolist()):
-        sums[i].append(pair(j, k) if c == 1 else c * pair(j, k))
-    return _as_term(sums, jnp.stack([functools.reduce(jnp.add, parts) for parts in sums.values()]))
+        _add_to_row(rows, i, pair(j, k), c)
+    if isinstance(a, SplitJacobian) or isinstance(b, SplitJacobian):
+        return SplitJacobian.of_rows(shape, rows)
+    return Jacobian.of(shape, [_as_term(rows, jnp.stack(list(rows.values())))])
 
 
 def composed(
-    rows: Sequence[Term | None], derivative: Callable[[Orders], MaybeArray], span: Span
-) -> list[Term]:
-    """The rows of g(u + n) for an elementwise g, by Taylor's series in the `rows` n of each argument.
+    jacobians: Sequence[Jacobian], derivative: Callable[[Orders], MaybeArray], span: Span
+) -> Jacobian:
+    """Returns the rows of g(u + n) for an elementwise g, by Taylor's series in the rows n of each argument.
 
     With one argument that is the sum of g^(k)(u) n^k / k!. `derivative` gives None for one that is zero.
+    The Jacobians all have the shape of the result.
     """
-    powers: dict[Orders, Term | None] = {}
+    shape = jacobians[0].shape
+    if len(jacobians) == 1 and isinstance(jacobians[0], SplitJacobian):
+        written_out = _row_by_row(jacobians[0], derivative, span)
+        if written_out is not None:
+            return written_out
+
+    arguments = [_with_one_term(jacobian) for jacobian in jacobians]
+    powers: dict[Orders, Jacobian] = {}
     parts = []
     for count in range(1, span.order + 1):
-        for chosen in itertools.combinations_with_replacement(range(len(rows)), count):
-            orders = tuple(chosen.count(i) for i in range(len(rows)))
+        for chosen in itertools.combinations_with_replacement(range(len(arguments)), count):
+            orders = tuple(chosen.count(i) for i in range(len(arguments)))
             last = chosen[-1]
-            power = (
-                rows[last] if count == 1 else product(powers[lowered_once(orders, last)], rows[last], span)
-            )
+            power = arguments[last]
+            if count > 1:
+                power = product(powers[lowered_once(orders, last)], power, shape, span)
             powers[orders] = power
-            factor = derivative(orders) if power else None
-            if power is None or factor is None:
+            factor = derivative(orders) if power.terms else None
+            if factor is None:
                 continue
             repeats = math.prod(map(math.factorial, orders))
             if repeats > 1:
                 factor = factor * (1 / repeats)
-            parts.append(power.with_data(power.data * lift(factor, power.data.ndim - 1)))
-    return [merge(parts)] if parts else []
+            (term,) = power.terms
+            parts.append(term.with_data(term.data * lift(factor, len(shape))))
+    return Jacobian.of(shape, [merge(parts)] if parts else [])
+
+
+def _row_by_row(n: SplitJacobian, derivative: Callable[[Orders], MaybeArray], span: Span) -> Jacobian | None:
+    """Writes each row of g(u + n) as a polynomial in the rows of n.
+
+    Powers of n would take fewer products, but XLA stores those that several rows read. The result is None if
+    the polynomials are too long, or if the rows have such unlike units that a monomial might overflow.
+    """
+    powers = []
+    for power in symmetric_powers(list(n.rows), span):
+        powers.append(power)
+        if sum(map(len, powers)) > tuning.MAX_UNROLLED_ROWS:
+            return None
+        if not all(1 / _ORDINARY < abs(coefficient) < _ORDINARY for coefficient in power.values()):
+            return None
+
+    @functools.cache
+    def monomial(factors: tuple[int, ...]) -> jax.Array:
+        last = n.rows[factors[-1]]
+        return monomial(factors[:-1]) * last if len(factors) > 1 else last
+
+    rows: dict[int, jax.Array] = {}
+    for order, power in enumerate(powers, 1):
+        slope = derivative((order,))
+        if slope is None:
+            continue
+        rows_of_power: dict[int, jax.Array] = {}
+        for (row, factors), coefficient in power.items():
+            _add_to_row(rows_of_power, row, monomial(factors), coefficient)
+        slope = jnp.broadcast_to(slope, n.shape)
+        for row, polynomial in rows_of_power.items():
+            _add_to_row(rows, row, slope * polynomial)
+    return SplitJacobian.of_rows(n.shape, rows)
 
 
 def symmetric_powers(

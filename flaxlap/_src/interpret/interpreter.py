@@ -11,11 +11,14 @@ import jax
 from flaxlap._src import errors, versions
 from flaxlap._src.algebra.jet import JetArray, Operand, is_jet, value_of
 from flaxlap._src.algebra.support import Index
-from flaxlap._src.interpret import restart
+from flaxlap._src.interpret import restart, stacking
 from flaxlap._src.interpret.context import RULES, Call, Context, Declined, Result, Step
 from flaxlap._src.interpret.neighbours import dispatch
 from flaxlap._src.interpret.neighbours.edges import EdgeJet
 from flaxlap._src.ir.graph import Graph, Node, Value
+from flaxlap._src.passes.plan.chains import Chain
+from flaxlap._src.passes.plan.dense import DenseLayer
+from flaxlap._src.passes.plan.products import Multilinear
 from flaxlap._src.passes.plan.restarts import Finish, Restart
 
 # These groups have a closed form for the Laplacian, and none for other operators.
@@ -42,11 +45,23 @@ def _indices(xs: Sequence[Operand]) -> list[list[Index]]:
     return [[term.index for term in x.jacobian.terms] for x in xs if is_jet(x)]
 
 
+def _needs_a_metric(node: Node, order: int) -> bool:
+    """Tells whether the group's rule multiplies derivatives, which it can do only for a Laplacian."""
+    form = node.op
+    if isinstance(form, DenseLayer):
+        chain = form.activation.op if form.activation else None
+        return order > 1 and isinstance(chain, Chain) and chain.is_curved
+    if isinstance(form, Multilinear):
+        return len(form.factors) > 2 and sum(x.varies for x, _ in form.factors) > 1
+    return node.name in _NEED_A_METRIC
+
+
 def _answer(call: Call) -> Result | Declined:
     node = call.node
     if node.body and any(x in node.varying and not is_jet(arg) for x, arg in zip(node.operands, call.args)):
         return Declined("an operand is constant after all")
-    if node.name in _NEED_A_METRIC and call.context.algebra.metric is None:
+    algebra = call.context.algebra
+    if algebra.metric is None and _needs_a_metric(node, algebra.order):
         return Declined("it carries one second derivative only")
     return RULES.find(node)(call)
 
@@ -72,6 +87,7 @@ def _on_jets(call: Call) -> Sequence[Operand]:
         scope = jax.named_scope(step.scope)
     with call.node.source.context(), scope:
         results = dispatch.run(call, functools.partial(_by_rule, step=step))
+        results = [stacking.with_rows_apart(x, call.context) for x in results]
     step.results = [] if step.declined else _indices(results)
     step.on_edges = max((x.edges.width for x in results if isinstance(x, EdgeJet)), default=0)
     return [x.value if is_jet(x) and _is_constant(x) else x for x in results]

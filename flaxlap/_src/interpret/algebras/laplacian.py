@@ -12,6 +12,7 @@ from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import Derivatives, JetArray, MaybeArray, add, linear, times
 from flaxlap._src.algebra.metric import Metric
+from flaxlap._src.algebra.split import SplitJacobian
 from flaxlap._src.algebra.taylor import Orders
 from flaxlap._src.algebra.term import Term, masked
 from flaxlap._src.interpret import operands, units
@@ -50,7 +51,7 @@ class LaplacianAlgebra(JetAlgebra):
         """Returns <J_a, W J_b> if the rows are long, and are multiplied by equal rows or by numbers."""
         if a.size < b.size:
             a, b = b, a
-        if a is b or not a.ndim or a.shape[-1] < tuning.MIN_FEATURES:
+        if a is b or not a.ndim or a.shape[-1] < tuning.MIN_FEATURES or isinstance(a.jacobian, SplitJacobian):
             return None
         if b.shape not in (a.shape, (*a.shape[:-1], 1)):
             return None
@@ -73,6 +74,8 @@ class LaplacianAlgebra(JetAlgebra):
 
     def compose(self, slopes: Slopes, x: JetArray, kernels: str) -> JetArray:
         """J = g' J_x and L = g' L_x + g'' <J_x, W J_x>."""
+        if isinstance(x.jacobian, SplitJacobian):
+            return self._compose_on_xla(slopes, x)
         return self._compose_by_kernel(slopes, x, kernels) or self._compose_on_xla(slopes, x)
 
     def _compose_by_kernel(self, slopes: Slopes, x: JetArray, kernels: str) -> JetArray | None:

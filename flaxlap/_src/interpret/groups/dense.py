@@ -6,18 +6,22 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src.algebra.jet import JetArray, MaybeArray, add, times
+from flaxlap._src.interpret import stacking
 from flaxlap._src.interpret.context import Call, Declined, Scope, rule_for
 from flaxlap._src.interpret.elementwise import slopes_of
 from flaxlap._src.interpret.linear_map import LinearMap
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.ir.graph import Graph, Node
 from flaxlap._src.passes.plan.dense import DenseLayer
+from flaxlap._src.passes.plan.products import Linear
 
 
 @rule_for("<linear>")
 def linear(call: Call) -> JetArray:
+    form = call.node.op
+    assert isinstance(form, Linear)
     product = LinearMap.of_group(call)
-    return JetArray.of(product.value, *product.derivatives())
+    return stacking.product(product, form) or JetArray.of(product.value, *product.derivatives())
 
 
 def _steps(body: Graph) -> Iterator[Node]:
@@ -65,6 +69,8 @@ def _with_residual(call: Call, scope: Scope, product: LinearMap, slopes: Slopes)
 def dense(call: Call) -> JetArray | Declined:
     form, body, algebra = call.node.op, call.node.body, call.context.algebra
     assert isinstance(form, DenseLayer) and body
+    if stacking.takes(call):
+        return Declined(stacking.REASON)
     scope = Scope(call.scope, _steps(body))
     product = LinearMap.of_group(scope.call(form.linear, call.context))
     scope[form.linear.results[0]] = product.value
@@ -72,8 +78,6 @@ def dense(call: Call) -> JetArray | Declined:
     if form.activation:
         slopes = slopes_of(form.activation, scope, algebra)
         scope[form.activation.results[0]] = slopes.value
-    if slopes.second is not None and algebra.metric is None:
-        return Declined("it carries one second derivative only")
     if form.sum:
         return _with_residual(call, scope, product, slopes)
     derivatives = product.derivatives() if slopes.first is None else product.fused(slopes)

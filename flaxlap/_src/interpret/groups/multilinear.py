@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flaxlap._src.algebra.einsum import Einsum
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import Derivatives, JetArray, Operand, is_jet, linear, total, value_of
-from flaxlap._src.interpret.context import Call, Context, Declined, rule_for
+from flaxlap._src.interpret.context import Call, Context, rule_for
 from flaxlap._src.interpret.contraction import Contraction
 from flaxlap._src.interpret.linear_map import LinearMap
 from flaxlap._src.passes.einsums import einsum_of
@@ -85,14 +85,12 @@ def _with_users_sharding(call: Call, jet: JetArray) -> JetArray:
 
 
 @rule_for("<multilinear>")
-def multilinear(call: Call) -> JetArray | Declined:
+def multilinear(call: Call) -> JetArray:
     form = call.node.op
     assert isinstance(form, Multilinear)
     factors = [call.scope[x] for x, _ in form.factors]
     if len(factors) == 2:
         return _with_users_sharding(call, _product(call, form.whole, factors))
-    if call.context.algebra.metric is None and sum(map(is_jet, factors)) > 1:
-        return Declined("it carries one second derivative only")
     return _with_users_sharding(call, _trilinear(form, factors, call.context))
 
 

@@ -11,7 +11,7 @@ from flaxlap._src import tuning, versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.jet import Operand, arrays_of, map_arrays, with_arrays
 from flaxlap._src.algebra.metric import Diagonal
-from flaxlap._src.interpret import interpreter
+from flaxlap._src.interpret import interpreter, stacking
 from flaxlap._src.interpret.context import Call, Declined, rule_for
 from flaxlap._src.interpret.neighbours.aliases import Aliased
 from flaxlap._src.interpret.neighbours.edges import EdgeJet
@@ -29,6 +29,8 @@ def _obstacle(call: Call) -> str | None:
     )
     if call.context.kernels == "xla":
         return 'kernels="xla"'
+    if stacking.is_wanted(call.context):
+        return stacking.REASON
     if versions.is_eager():
         return "the call is not under jit"
     if isinstance(metric, Aliased) or any(isinstance(x, EdgeJet) for x in call.args):

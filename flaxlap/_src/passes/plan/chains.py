@@ -30,6 +30,7 @@ class Chain(Form):
 
     base: Value
     may_drop: bool = False  # A select in it may drop the base, with any NaNs in its derivatives.
+    is_curved: bool = False  # Its second derivative may be other than zero.
     needs_unit: bool = False  # Its derivatives depend on the user's units. See interpret/units.py.
 
 
@@ -155,8 +156,9 @@ def matcher(graph: Graph) -> Matcher:
         assert group.body
         steps = list(group.body.active)
         may_drop = any(map(drops_base, steps))
-        needs_unit = any(map(_is_curved, steps)) and any(_sets_a_scale(graph, step) for step in steps)
-        return dataclasses.replace(group, op=Chain(bases[node], may_drop, needs_unit))
+        is_curved = any(map(_is_curved, steps))
+        needs_unit = is_curved and any(_sets_a_scale(graph, step) for step in steps)
+        return dataclasses.replace(group, op=Chain(bases[node], may_drop, is_curved, needs_unit))
 
     return match
 
