@@ -93,7 +93,9 @@ def test_operators_and_their_gradients(network, operators):
     )
 
 
-@pytest.mark.parametrize(("network", "operator"), [(plain, T + X**3), (gated, T**2 + X**2), (swiglu, X**3)])
+@pytest.mark.parametrize(
+    ("network", "operator"), [(plain, T + X**3), (gated, T**2 + X**2), (swiglu, T + X**3)]
+)
 @pytest.mark.parametrize(("backend", "kernels"), [("cpu", "xla"), ("gpu", "auto")])
 def test_each_layer_is_one_product_and_no_slots_are_summed(monkeypatch, backend, kernels, network, operator):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
