@@ -10,7 +10,7 @@ except ModuleNotFoundError as error:
         error.add_note("The build generates that package. In a source tree, run `pip install -e .` first.")
     raise
 
-from flaxlap._src.optimizers.kfac.fisher import blocks
+from flaxlap._src.optimizers.kfac.layout import blocks
 from flaxlap._src.optimizers.kfac.migration import migrate
 from flaxlap._src.optimizers.kfac.optax import scale_by_kfac
 

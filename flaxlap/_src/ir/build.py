@@ -1,8 +1,11 @@
-"""Turns a jaxpr into a graph. Plain calls are inlined, and cheap nodes that are equal become one."""
+"""Turns a jaxpr into a graph.
+
+`from_jaxpr` inlines plain calls, and makes one node of cheap nodes that are equal. `as_written` does neither.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 from jax.extend.core import Literal
@@ -18,6 +21,43 @@ from flaxlap._src.ir.origins import Origins
 def key_of(node: Node, operands: Sequence[Hashable]) -> Hashable:
     """Two nodes are equal if this is: they have the same primitive, operands, parameters and settings."""
     return node.op, tuple(operands), keys.key_of(node.params), node.source.equation.ctx
+
+
+def _have_equal_contents(first: Value, second: Value) -> bool:
+    if first.constant is None or second.constant is None:
+        return False
+    return keys.key_of(first.constant()) == keys.key_of(second.constant())
+
+
+def are_equal(first: Value, second: Value, producers: Mapping[Value, Node]) -> bool:
+    """Whether two values are sure to be equal: they are one value, or equal nodes make them of equal ones."""
+    waiting = [(first, second)]
+    compared = set()
+    while waiting:
+        a, b = waiting.pop()
+        if a is b or (a, b) in compared:
+            continue
+        compared.add((a, b))
+        if a.aval != b.aval:
+            return False
+        if a not in producers or b not in producers:
+            if not _have_equal_contents(a, b):
+                return False
+            continue
+        a_node, b_node = producers[a], producers[b]
+        # The operands are compared in later rounds. Here only their types and the result's position count.
+        a_key = key_of(a_node, [x.aval for x in a_node.operands]), a_node.results.index(a)
+        b_key = key_of(b_node, [x.aval for x in b_node.operands]), b_node.results.index(b)
+        if a_node.has_effects or a_key != b_key:
+            return False
+        waiting += zip(a_node.operands, b_node.operands)
+    return True
+
+
+def _node_of_equation(source: Source, operands: tuple[Value, ...], results: tuple[Value, ...]) -> Node:
+    eqn = source.equation
+    function = functools.partial(programs.bind_all, eqn)
+    return Node(eqn.primitive, operands, operands, results, source, function, versions.params_of(eqn))
 
 
 def _is_foldable(node: Node) -> bool:
@@ -58,6 +98,9 @@ class Builder:
         self.constants[value] = array
         return value
 
+    def literal(self, atom: Literal) -> Value:
+        return self.constant(versions.literal_array(atom), atom.aval)
+
     def inline(
         self,
         jaxpr: versions.Jaxpr,
@@ -76,7 +119,7 @@ class Builder:
 
         def read(atom: versions.Atom) -> Value:
             if isinstance(atom, Literal):
-                return self.constant(versions.literal_array(atom), atom.aval)
+                return self.literal(atom)
             return values[atom]
 
         for eqn in body.eqns:
@@ -107,9 +150,7 @@ class Builder:
 
     def make_node(self, source: Source, operands: tuple[Value, ...]) -> Node:
         eqn = source.equation
-        function = functools.partial(programs.bind_all, eqn)
-        plain = Node(eqn.primitive, operands, operands, (), source, function, versions.params_of(eqn))
-        node, varies = self.adjust(plain)
+        node, varies = self.adjust(_node_of_equation(source, operands, ()))
         depends = any(x.depends for x in operands)
         fold = Fold(node.function, operands) if _is_foldable(node) else None
         results = []
@@ -124,6 +165,27 @@ class Builder:
         """The graph, without the nodes that nothing reads."""
         graph = Graph(tuple(inputs), self.constants, tuple(self.nodes), tuple(outputs), tuple(goals))
         return graph.rewritten()
+
+
+class Transcriber(Builder):
+    """Makes one node of each equation. No value varies, so nothing is inlined or merged."""
+
+    def literal(self, atom: Literal) -> Value:
+        value = super().literal(atom)
+        self.constants[value] = atom.val  # A Python number has a weak type, which an array would lose.
+        return value
+
+    def make_node(self, source: Source, operands: tuple[Value, ...]) -> Node:
+        results = tuple(Value(var.aval) for var in source.equation.outvars)
+        return _node_of_equation(source, operands, results)
+
+
+def as_written(jaxpr: versions.Jaxpr) -> Graph:
+    """The graph with a node for each equation of `jaxpr`, in order, whether or not anything reads it."""
+    builder = Transcriber()
+    inputs = tuple(Value(aval) for aval in versions.closed(jaxpr).in_avals)
+    outputs = tuple(builder.inline(jaxpr, inputs, None))
+    return Graph(inputs, builder.constants, tuple(builder.nodes), outputs, outputs)
 
 
 def from_jaxpr(jaxpr: versions.Jaxpr) -> Graph:

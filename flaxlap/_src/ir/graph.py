@@ -186,6 +186,11 @@ class Node:
         with self.source.equation.ctx.manager:
             return self.function(*values)
 
+    def replay(self, *values: jax.Array) -> Sequence[jax.Array]:
+        """Like `apply`, but the new operations keep the node's source line and name scopes."""
+        with self.source.context():
+            return self.function(*values)
+
     def __repr__(self) -> str:
         steps = [repr(node) for node in self.body.active] if self.body else []
         return f"{self.plain_name}({', '.join(steps)})" if steps else self.plain_name
@@ -208,18 +213,25 @@ class Graph:
         args: Sequence[_T],
         apply: Callable[[Node, list[_T]], Sequence[_T]],
         of_constant: Callable[[jax.Array], Any] = lambda array: array,
+        scope: dict[Value, _T] | None = None,
     ) -> list[_T]:
         """Runs the graph on any kind of object, such as arrays or jets.
 
         `apply` gives the objects for a node's results from those for its operands, and `of_constant` gives
-        the object for a constant.
+        the object for a constant. If the graph reads values of an enclosing one, `scope` holds their objects.
+        It also receives the object of each value, as soon as that is made.
         """
-        objects = {x: of_constant(array) for x, array in self.constants.items()}
+        objects = {} if scope is None else scope
+        objects.update({x: of_constant(array) for x, array in self.constants.items()})
         objects.update(zip(self.inputs, args, strict=True))
         for node in self.nodes:
             results = apply(node, [objects[x] for x in node.operands])
             objects.update(zip(node.results, results, strict=True))
         return [objects[x] for x in self.outputs]
+
+    def replay(self, *args: jax.Array) -> list[jax.Array]:
+        """Runs the graph on arrays, and keeps the source line and the name scopes of each node."""
+        return self.evaluate(args, lambda node, arrays: node.replay(*arrays))
 
     def values(self, *args: jax.Array) -> list[jax.Array]:
         """Runs the graph on arrays."""
@@ -316,12 +328,17 @@ class Graph:
                 return found
         return node
 
-    def rewritten(self, *matchers: Matcher) -> "Graph":
-        """Offers each active node to the matchers, from last to first, and drops what is then unused."""
+    def rewritten(
+        self, *matchers: Matcher, must_run: Callable[[Node], bool] = lambda node: node.has_effects
+    ) -> "Graph":
+        """Offers each active node to the matchers, from last to first, and drops what is then unused.
+
+        `must_run` tells the nodes that stay even if nothing reads their results.
+        """
         used = set(self.outputs)
         nodes = []
         for node in reversed(self.nodes):
-            if node.has_effects or not used.isdisjoint(node.results):
+            if not used.isdisjoint(node.results) or must_run(node):
                 kept = self._replacement(node, matchers) if matchers else node
                 nodes.append(kept)
                 used.update(kept.operands)

@@ -12,9 +12,9 @@ from jax import lax
 
 from flaxlap._src.optimizers import gram, models
 from flaxlap._src.optimizers.layers import rows
-from flaxlap._src.optimizers.layers.blocks import Block
+from flaxlap._src.optimizers.layers.blocks import KernelBlock
 from flaxlap._src.optimizers.layers.finder import Layer
-from flaxlap._src.optimizers.layers.graph import Graph, Node, Value
+from flaxlap._src.optimizers.layers.graph import ModelGraph
 from flaxlap._src.optimizers.models import Parts
 
 Step = dict[int, jax.Array]  # by the parameter's index
@@ -49,14 +49,16 @@ def _row_count(layer: Layer) -> int:
     return sum(use.rows for use in layer.uses)
 
 
-def cheaper_as_rows(graphs: Sequence[Graph], layers: Sequence[Sequence[Layer]]) -> dict[int, Block]:
+def cheaper_as_rows(
+    graphs: Sequence[ModelGraph], layers: Sequence[Sequence[Layer]]
+) -> dict[int, KernelBlock]:
     """The kernels whose Gram matrix takes less work from rows, and is the same, in all these programs."""
     found = [{layer.block.kernel: layer.without_bias() for layer in own} for own in layers]
     blocks = {kernel: layer.block for own in found for kernel, layer in own.items()}
 
-    def suits(block: Block, graph: Graph, layer: Layer | None) -> bool:
+    def suits(block: KernelBlock, graph: ModelGraph, layer: Layer | None) -> bool:
         if layer is None:
-            return not graph.body.arguments[block.kernel].readers
+            return not graph.reads(block.kernel)
         (ins, outs), outputs = block.sizes, graph.result.aval.size
         shared = 1 if any(use.transposed for use in layer.uses) else outputs**2
         cheaper = _row_count(layer) ** 2 * (ins / shared + outs + _PASS_OVER_GRAM) / 2 < ins * outs
@@ -75,7 +77,7 @@ class Basis:
     """How the parameters are divided between a Jacobian's columns and its factored part."""
 
     parts: Parts
-    blocks: Mapping[int, Block]
+    blocks: Mapping[int, KernelBlock]
     dtype: np.dtype  # real
 
     @property
@@ -103,15 +105,9 @@ class Basis:
             arrays[i] = lax.complex(arrays[i], piece) if i in arrays else piece
         return arrays
 
-    def numbers_per_sample(self, graph: Graph, layers: Sequence[Layer]) -> int:
+    def numbers_per_sample(self, graph: ModelGraph, layers: Sequence[Layer]) -> int:
         """An upper estimate of what `measure` holds, as if the compiler fused nothing."""
-
-        def size(value: Value, node: Node) -> int:
-            loops = (outer.eqn.params["length"] for outer in node.within if outer.name == "scan")
-            halves = 1 + jnp.issubdtype(value.aval.dtype, jnp.complexfloating)
-            return math.prod(loops) * value.aval.size * halves
-
-        made = sum(size(y, node) for node in graph.nodes for y in node.outputs if y in graph.per_sample)
+        made = graph.numbers_per_sample()
         columns = sum(
             jnp.size(p) * (1 + jnp.iscomplexobj(p)) for p in map(self.parts.params.__getitem__, self.others)
         )
@@ -119,7 +115,7 @@ class Basis:
         return made + graph.result.aval.size * (made + 3 * columns + 3 * factored)
 
     def measure(
-        self, graph: Graph, layers: Sequence[Layer], batch: Any, weights: jax.Array
+        self, graph: ModelGraph, layers: Sequence[Layer], batch: Any, weights: jax.Array
     ) -> tuple[jax.Array, Jacobian]:
         """The program's results [sample, output], and their derivative times each sample's weight."""
         layers = [layer.without_bias() for layer in layers if layer.block.kernel in self.blocks]

@@ -18,7 +18,7 @@ from flaxlap._src.optimizers.batches import AxisName
 from flaxlap._src.optimizers.jacobians import Basis, Jacobian
 from flaxlap._src.optimizers.layers import finder
 from flaxlap._src.optimizers.layers.finder import Layer
-from flaxlap._src.optimizers.layers.graph import Graph
+from flaxlap._src.optimizers.layers.graph import ModelGraph
 from flaxlap._src.optimizers.models import Parts, SampleFunction
 
 # How many arrays of the size of the system's matrix, and of the parameters, may be alive at once.
@@ -29,7 +29,7 @@ class Residual(NamedTuple):
     """One mean of squares."""
 
     jaxpr: versions.Jaxpr  # from the leaves of the model and of one sample, to a vector of real outputs
-    graph: Graph  # of the same program
+    graph: ModelGraph  # of the same program
     batch: Any
     targets: jax.Array | None  # [sample, output]; by default the program's results
     sample_weights: jax.Array | None
@@ -59,7 +59,9 @@ def trace_residual(
     size = batches.size_of(batch)
     jaxpr, shapes = models.trace(fn, parts, jax.tree.map(lambda x: x[0], batch))
     targets = None if targets is None else _real_targets(targets, shapes, size)
-    return Residual(jaxpr, Graph(jaxpr, len(parts.params), len(parts.rest)), batch, targets, sample_weights)
+    return Residual(
+        jaxpr, ModelGraph(jaxpr, len(parts.params), len(parts.rest)), batch, targets, sample_weights
+    )
 
 
 class Chunk(NamedTuple):

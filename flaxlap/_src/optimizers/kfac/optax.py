@@ -2,91 +2,99 @@
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from flaxlap._src import errors
+from flaxlap._src import errors, trees
 from flaxlap._src.optimizers import batches, models
-from flaxlap._src.optimizers.kfac import fisher
-from flaxlap._src.optimizers.kfac import preconditioner as _preconditioner
-from flaxlap._src.optimizers.kfac.preconditioner import Preconditioner, Schedule, State
+from flaxlap._src.optimizers.kfac.layout import abstract, find_layout
+from flaxlap._src.optimizers.kfac.preconditioner import Preconditioner, constrained
+from flaxlap._src.optimizers.kfac.settings import Schedule, at_step, checked
+from flaxlap._src.optimizers.kfac.state import State, keep_if_finite
 from flaxlap._src.optimizers.models import Key, Parts
 
 
-class _Limit(NamedTuple):
-    """The norm constraint, as an argument of a jitted function: either a number or a schedule, or neither."""
-
-    number: float | jax.Array | None = None
-    schedule: jax.tree_util.Partial | None = None
-
-
-def _limit(norm_constraint: Schedule | None) -> _Limit:
+def _as_argument(norm_constraint: Schedule | None) -> Schedule | None:
+    """Checks the norm constraint, and returns it in a form that a jitted function can take."""
     if norm_constraint is None:
-        return _Limit()
+        return None
     if callable(norm_constraint):
-        return _Limit(schedule=jax.tree_util.Partial(norm_constraint))
-    return _Limit(number=_preconditioner.checked("norm_constraint", norm_constraint))
+        return jax.tree_util.Partial(norm_constraint)
+    return checked("norm_constraint", norm_constraint)
+
+
+def _like_gradient(direction: jax.Array, grad: jax.Array) -> jax.Array:
+    """Gives the direction the dtype of the user's gradient, but never drops an imaginary part."""
+    if jnp.iscomplexobj(direction):
+        return direction.astype(jnp.promote_types(grad.dtype, direction.dtype))
+    return direction.astype(grad.dtype)
 
 
 @jax.jit
 def _step(
     preconditioner: Preconditioner,
-    limit: _Limit,
+    norm_constraint: Schedule | None,
     state: State,
     parts: Parts,
     grads: list[jax.Array],
     batch: Any,
 ) -> tuple[list[jax.Array], State]:
+    """Returns the preconditioned gradients, and the state after one update."""
     gathered = preconditioner.gather(grads)
-    direction, new = preconditioner.apply(state, parts, gathered, batch)
-    constraint = limit.schedule if limit.number is None else limit.number
-    if constraint is not None:
-        most = _preconditioner.at_step(constraint, state["step"], preconditioner.dtype)
-        scale = _preconditioner.constrained(jnp.ones_like(most), direction, gathered, most)
+    direction, new_state = preconditioner.apply(state, parts, gathered, batch)
+    if norm_constraint is not None:
+        limit = at_step(norm_constraint, state["step"], preconditioner.layout.scalar_dtype)
+        scale = constrained(jnp.ones_like(limit), direction, gathered, limit)
         direction = [scale.astype(d.dtype) * d for d in direction]
-    direction = [
-        d.astype(jnp.promote_types(g.dtype, d.dtype) if jnp.iscomplexobj(d) else g.dtype)
-        for d, g in zip(direction, grads)
-    ]
-    finite, new = _preconditioner.keep_if_finite(state, new, gathered, direction)
-    return [jnp.where(finite, d, 0) for d in direction], new
+    direction = [_like_gradient(d, grad) for d, grad in zip(direction, grads)]
+    is_finite, new_state = keep_if_finite(state, new_state, gathered, direction)
+    return [jnp.where(is_finite, d, 0) for d in direction], new_state
+
+
+def _is_masked(node: object) -> bool:
+    return isinstance(node, optax.MaskedNode)
 
 
 def _masked_keys(params: Any, parts: Parts) -> frozenset[Key]:
-    """The parameters that `optax.masked` or `optax.partition` has given to another transformation."""
-    is_masked = lambda node: isinstance(node, optax.MaskedNode)
-    if not any(map(is_masked, jax.tree.leaves(params, is_masked))):
+    """Returns the parameters that `optax.masked` or `optax.partition` has given to another transformation."""
+    if not any(_is_masked(leaf) for leaf in jax.tree.leaves(params, _is_masked)):
         return frozenset()
-    return frozenset(map(models.key_of, parts.paths)).difference(models.by_key(params))
+    all_keys = frozenset(models.key_of(path) for path in parts.paths)
+    return all_keys.difference(models.by_key(params))
 
 
-def _current(parts: Parts, params: Any, model_state: Any) -> Parts:
-    """The model with the newest arrays at hand. Trained ones always come from `params`."""
-    given, newer = models.by_key(params), models.by_key(model_state)
-    unknown = newer.keys() - {*map(models.key_of, parts.paths + parts.other_paths)}
+def _with_newest_arrays(parts: Parts, params: Any, model_state: Any) -> Parts:
+    """Returns the model with the newest arrays at hand. Trained ones always come from `params`."""
+    from_params = models.by_key(params)
+    from_state = models.by_key(model_state)
+    trained_keys = [models.key_of(path) for path in parts.paths]
+    other_keys = [models.key_of(path) for path in parts.other_paths]
+    unknown = from_state.keys() - trained_keys - set(other_keys)
     if unknown:
+        names = sorted(models.show(key) for key in unknown)
         raise errors.ArgumentValueError(
-            f"`model_state` at {errors.source_line()} has {', '.join(sorted(map(models.show, unknown)))}, "
-            "which the model lacks. Pass `nnx.state(model)` or the pytree of parameters, or a part of it."
+            f"`model_state` at {errors.source_line()} has {', '.join(names)}, which the model lacks. Pass "
+            "`nnx.state(model)` or the pytree of parameters, or a part of it."
         )
-    trained = {key: given[key] for key in map(models.key_of, parts.paths)}
-    current = parts.with_newer(given | newer | trained)
-    if any(isinstance(x, jax.ShapeDtypeStruct) for x in current.rest):
+    trained = {key: from_params[key] for key in trained_keys}
+    newest = parts.with_newer(from_params | from_state | trained)
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in newest.rest):
         raise errors.ArgumentValueError(
             f"At {errors.source_line()} K-FAC knows only the shapes of some arrays that it does not train. "
             "Pass all of the model's arrays to `update`, as the keyword `model_state`."
         )
-    return current
+    return newest
 
 
 def _warn_of_old_values(masked: frozenset[Key], model_state: Any) -> None:
-    old = sorted(map(models.show, masked.difference(models.by_key(model_state))))
+    old = masked.difference(models.by_key(model_state))
     if old:
+        names = sorted(models.show(key) for key in old)
         warnings.warn(
-            f"At {errors.source_line()} optax hides {', '.join(old)} from K-FAC, which measures the "
+            f"At {errors.source_line()} optax hides {', '.join(names)} from K-FAC, which measures the "
             "curvature at the values they had when it was built. Pass `model_state=params` to `update`.",
             errors.EfficiencyWarning,
             stacklevel=2,
@@ -130,27 +138,30 @@ def scale_by_kfac(
         True
     """
     whole = models.split(params, wrt)
-    layout = fisher.find_layout(whole, batch, fn)
+    layout = find_layout(whole, batch, fn)
     unmasked = Preconditioner(
         layout, damping, curvature_ema, inverse_update_period, identity_init, factored_damping, axis_name
     ).checked()
-    limit = _limit(norm_constraint)
+    norm_constraint = _as_argument(norm_constraint)
     layout.warn_if_diagonal()
     # The copies outlive a donation. They stand in for the arrays that an update does not bring.
     whole = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, whole)
-    batch_shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype), batch)
+    batch_shapes = abstract(batch)
     preconditioners: dict[frozenset[Key], Preconditioner] = {frozenset(): unmasked}
 
     def preconditioner_without(masked: frozenset[Key]) -> Preconditioner:
+        """Returns the preconditioner for the parameters that optax has not hidden."""
         if masked not in preconditioners:
-            own_layout = fisher.find_layout(whole.with_fixed(masked), batch_shapes, fn)
-            preconditioners[masked] = dataclasses.replace(unmasked, layout=own_layout)
+            masked_layout = find_layout(whole.with_fixed(masked), batch_shapes, fn)
+            preconditioners[masked] = dataclasses.replace(unmasked, layout=masked_layout)
         return preconditioners[masked]
 
     @models.implicit_promotion()
     def init(params: Any) -> State:
         masked = _masked_keys(params, whole)
-        return {} if len(masked) == len(whole.params) else preconditioner_without(masked).init()
+        if len(masked) == len(whole.params):
+            return {}
+        return preconditioner_without(masked).init()
 
     @models.implicit_promotion()
     def update(
@@ -170,15 +181,16 @@ def scale_by_kfac(
         masked = _masked_keys(params, whole)
         if len(masked) == len(whole.params):
             return updates, state
-        preconditioner, parts = preconditioner_without(masked), whole.with_fixed(masked)
-        preconditioner.layout.places(params, parts)
+        preconditioner = preconditioner_without(masked)
+        parts = whole.with_fixed(masked)
+        preconditioner.layout.places(params, parts)  # This raises if `params` does not match the model.
         places = preconditioner.layout.places(updates, parts)
-        parts = _current(parts, params, model_state)
+        parts = _with_newest_arrays(parts, params, model_state)
         _warn_of_old_values(masked, model_state)
+
         leaves, structure = jax.tree.flatten(updates)
-        direction, state = _step(preconditioner, limit, state, parts, [leaves[i] for i in places], batch)
-        for place, solved in zip(places, direction):
-            leaves[place] = solved
-        return jax.tree.unflatten(structure, leaves), state
+        grads = [leaves[place] for place in places]
+        direction, state = _step(preconditioner, norm_constraint, state, parts, grads, batch)
+        return jax.tree.unflatten(structure, trees.replaced(leaves, places, direction)), state
 
     return optax.GradientTransformationExtraArgs(init, update)

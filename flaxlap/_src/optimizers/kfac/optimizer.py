@@ -10,22 +10,26 @@ from flax import nnx
 
 from flaxlap._src import errors
 from flaxlap._src.optimizers import batches, models
-from flaxlap._src.optimizers.kfac import fisher
-from flaxlap._src.optimizers.kfac import preconditioner as _preconditioner
-from flaxlap._src.optimizers.kfac.preconditioner import Preconditioner, Schedule, State, at_step, checked
+from flaxlap._src.optimizers.kfac.layout import BlockLayout, find_layout
+from flaxlap._src.optimizers.kfac.preconditioner import Preconditioner, constrained
+from flaxlap._src.optimizers.kfac.settings import Schedule, at_step, checked
+from flaxlap._src.optimizers.kfac.state import State, entry_at, keep_if_finite, nest
 from flaxlap._src.optimizers.models import Parts, Path, Terms, is_variable, show
 
 
 @dataclasses.dataclass(frozen=True)
-class _Settings:
+class _StepSettings:
     preconditioner: Preconditioner
     learning_rate: Schedule
     norm_constraint: Schedule | None
     momentum: Schedule
 
 
+_Settings = _StepSettings  # Pickles of an `Optimizer` hold this name.
+
+
 def _hashable(setting: Any) -> Any:
-    """A setting as a Python number or a schedule, since NNX holds the settings as a static attribute."""
+    """Returns a Python number or a function, since NNX holds the settings as a static attribute."""
     if isinstance(setting, jax.core.Tracer):
         raise errors.ArgumentValueError(
             f"`Optimizer` got a traced setting at {errors.source_line()}. Pass a number or a function of the "
@@ -36,25 +40,49 @@ def _hashable(setting: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step(
-    settings: _Settings, state: State, parts: Parts, grads: list[jax.Array], batch: Any
+    settings: _StepSettings, state: State, parts: Parts, grads: list[jax.Array], batch: Any
 ) -> tuple[list[jax.Array], State]:
+    """Returns the parameters and the state after one update."""
     preconditioner = settings.preconditioner
-    now = functools.partial(at_step, step=state["step"], dtype=preconditioner.dtype)
+    layout = preconditioner.layout
+    current = functools.partial(at_step, step=state["step"], dtype=layout.scalar_dtype)
     # JAX's gradient by a complex parameter is the conjugate of the direction of ascent.
-    grads = [g.conj() for g in preconditioner.gather(grads)]
-    direction, new = preconditioner.apply(state, parts, grads, batch)
-    rate = now(settings.learning_rate)
+    grads = [grad.conj() for grad in preconditioner.gather(grads)]
+    direction, new_state = preconditioner.apply(state, parts, grads, batch)
+
+    rate = current(settings.learning_rate)
     if settings.norm_constraint is not None:
-        rate = _preconditioner.constrained(rate, direction, grads, now(settings.norm_constraint))
+        rate = constrained(rate, direction, grads, current(settings.norm_constraint))
     steps = [-rate.astype(d.dtype) * d for d in direction]
     if "velocity" in state:
-        last = (_preconditioner.entry_at(state["velocity"], path) for path in preconditioner.layout.paths)
-        steps = [s + now(settings.momentum).astype(s.dtype) * v for s, v in zip(steps, last)]
-        new["velocity"] = _preconditioner.nest(preconditioner.layout, dict(enumerate(steps)))
-    params = parts.params
-    moved = [(p.astype(s.dtype) + s).astype(p.dtype) for p, s in zip(params, steps)]
-    finite, new = _preconditioner.keep_if_finite(state, new, grads, moved)
-    return [jnp.where(finite, a, b) for a, b in zip(moved, params)], new
+        momentum = current(settings.momentum)
+        for param, path in enumerate(layout.paths):
+            steps[param] += momentum.astype(steps[param].dtype) * entry_at(state["velocity"], path)
+        new_state["velocity"] = nest(layout, dict(enumerate(steps)))
+
+    moved = [(old.astype(step.dtype) + step).astype(old.dtype) for old, step in zip(parts.params, steps)]
+    is_finite, new_state = keep_if_finite(state, new_state, grads, moved)
+    return [jnp.where(is_finite, new, old) for new, old in zip(moved, parts.params)], new_state
+
+
+def _table_of_blocks(layout: BlockLayout) -> list[str]:
+    """Returns a line for each parameter, with its shape and its block."""
+    notes = ["diagonal"] * len(layout.paths)
+    for block in layout.kronecker:
+        ins, outs = block.sizes
+        stack = " x ".join(str(size) for size in block.stack)
+        count = f"{stack} blocks, " if stack else ""
+        notes[block.kernel] = f"{count}factors {ins} and {outs}"
+        if block.bias is not None:
+            notes[block.bias] = f"with {show(layout.paths[block.kernel])}"
+    names = [show(path) for path in layout.paths]
+    shapes = [str(shape) for shape in layout.shapes]
+
+    lines = [""] * len(names)
+    for column in (names, shapes, layout.kinds, notes):
+        width = max(len(cell) for cell in column)
+        lines = [f"{line}  {cell.ljust(width)}" for line, cell in zip(lines, column)]
+    return [line.rstrip() for line in lines]
 
 
 class Optimizer(nnx.Pytree):
@@ -124,23 +152,22 @@ class Optimizer(nnx.Pytree):
                 f"`Optimizer` got a {type(model).__name__} for a model at {errors.source_line()}. Pass an "
                 "`nnx.Module`; for other parameters use `flaxlap.kfac.scale_by_kfac`."
             )
-        layout = fisher.find_layout(models.split(model, wrt), batch, fn)
+        layout = find_layout(models.split(model, wrt), batch, fn)
         preconditioner = Preconditioner(
             layout, damping, curvature_ema, inverse_update_period, identity_init, factored_damping, axis_name
         )
         preconditioner = jax.tree.map(_hashable, preconditioner.checked())
         self._wrt = nnx.static(nnx.filterlib.to_predicate(wrt))
-        self._settings = _Settings(
-            preconditioner,
-            _hashable(checked("learning_rate", learning_rate)),
-            None if norm_constraint is None else _hashable(checked("norm_constraint", norm_constraint)),
-            _hashable(checked("momentum", momentum, below=1)),
-        )
+        learning_rate = _hashable(checked("learning_rate", learning_rate))
+        if norm_constraint is not None:
+            norm_constraint = _hashable(checked("norm_constraint", norm_constraint))
+        momentum = _hashable(checked("momentum", momentum, below=1))
+        self._settings = _StepSettings(preconditioner, learning_rate, norm_constraint, momentum)
+
         state = preconditioner.init()
-        if self._settings.momentum:
-            state["velocity"] = _preconditioner.nest(
-                layout, dict(enumerate(map(jnp.zeros, layout.shapes, layout.dtypes)))
-            )
+        if momentum:
+            zeros = [jnp.zeros(shape, dtype) for shape, dtype in zip(layout.shapes, layout.dtypes)]
+            state["velocity"] = nest(layout, dict(enumerate(zeros)))
         self._fields = tuple(state)
         for name, value in state.items():
             setattr(self, name, nnx.data(jax.tree.map(nnx.OptState, value)))
@@ -155,35 +182,25 @@ class Optimizer(nnx.Pytree):
     @models.implicit_promotion()
     def update(self, model: nnx.Module, grads: Any, batch: Any) -> None:
         """Adds `batch` to the estimate of F, and moves the parameters of `model` in place."""
-        layout, parts = self._settings.preconditioner.layout, models.split(model, self._wrt)
+        layout = self._settings.preconditioner.layout
+        parts = models.split(model, self._wrt)
         layout.check(parts)
         leaves = jax.tree.leaves(grads)
-        ordered = [leaves[i] for i in layout.places(grads, parts)]
+        ordered_grads = [leaves[place] for place in layout.places(grads, parts)]
         variables = {name: getattr(self, name) for name in self._fields}
         state = jax.tree.map(lambda variable: variable[...], variables, is_leaf=is_variable)
-        params, state = _step(self._settings, state, parts, ordered, batch)
-        moved = dict(zip(layout.paths, params))
+
+        params, state = _step(self._settings, state, parts, ordered_grads, batch)
+
+        params_by_path = dict(zip(layout.paths, params))
         for path, variable in nnx.to_flat_state(nnx.state(model, self._wrt, graph=True)):
-            variable[...] = moved[path]
-        for variable, value in zip(
-            jax.tree.leaves(variables, is_variable), jax.tree.leaves(state), strict=True
-        ):
+            variable[...] = params_by_path[path]
+        state_variables = jax.tree.leaves(variables, is_variable)
+        for variable, value in zip(state_variables, jax.tree.leaves(state), strict=True):
             variable[...] = value
 
     def __repr__(self) -> str:
-        layout = self._settings.preconditioner.layout
-        notes = {}
-        for block in layout.kronecker:
-            count = f"{' x '.join(map(str, block.stack))} blocks, " * bool(block.stack)
-            notes[block.kernel] = f"{count}factors {block.sizes[0]} and {block.sizes[1]}"
-            if block.bias is not None:
-                notes[block.bias] = f"with {show(layout.paths[block.kernel])}"
-        rows = [
-            (show(path), str(shape), kind, notes.get(i, "diagonal"))
-            for i, (path, shape, kind) in enumerate(zip(layout.paths, layout.shapes, layout.kinds))
-        ]
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([f"K-FAC at step {self.step[...]}, {self.skipped[...]} skipped", *lines])
+        heading = f"K-FAC at step {self.step[...]}, {self.skipped[...]} skipped"
+        return "\n".join([heading, *_table_of_blocks(self._settings.preconditioner.layout)])
 
     __str__ = __repr__

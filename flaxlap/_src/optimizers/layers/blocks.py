@@ -1,8 +1,9 @@
-"""How a kernel's entries make a stack of matrices."""
+"""Describes how a kernel's entries make a stack of matrices."""
 
 import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,88 +15,119 @@ Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
-    """Parameters are named by their index."""
+class KernelBlock:
+    """A kernel, seen as matrices [*stack, in, out]. Parameters are named by their numbers."""
 
-    kind: str
+    kind: str  # This is "dense", "conv" or "embed".
     kernel: int
-    shape: Shape  # the kernel's, with an axis split where the layer splits it
+    shape: Shape  # This is the kernel's shape, with an axis split where the layer splits it.
     in_axes: Axes
     out_axes: Axes
-    bias: int | None = None
+    bias: int | None = None  # This parameter is one more row of each matrix.
+
+    def _size_along(self, axes: Axes) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
 
     @property
     def stack_axes(self) -> Axes:
-        return tuple(a for a in range(len(self.shape)) if a not in self.in_axes + self.out_axes)
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.in_axes + self.out_axes)
 
     @property
     def stack(self) -> Shape:
-        return tuple(self.shape[a] for a in self.stack_axes)
+        return tuple(self.shape[axis] for axis in self.stack_axes)
 
     @property
     def sizes(self) -> tuple[int, int]:
-        """The numbers of inputs, with the bias as the last, and of outputs."""
-        ins, outs = (math.prod(self.shape[a] for a in axes) for axes in (self.in_axes, self.out_axes))
-        return ins + (self.bias is not None), outs
+        """The number of inputs, with the bias as the last, and the number of outputs."""
+        bias_rows = 0 if self.bias is None else 1
+        return self._size_along(self.in_axes) + bias_rows, self._size_along(self.out_axes)
 
     def to_matrices(self, kernel: jax.Array) -> jax.Array:
-        """[*stack, in, out]"""
-        kernel = kernel.reshape(self.shape).transpose(self.stack_axes + self.in_axes + self.out_axes)
-        return kernel.reshape(*self.stack, -1, self.sizes[1])
+        """Arranges an array of the kernel's shape as [*stack, in, out]."""
+        ordered = kernel.reshape(self.shape).transpose(self.stack_axes + self.in_axes + self.out_axes)
+        return ordered.reshape(*self.stack, -1, self._size_along(self.out_axes))
 
     def from_matrices(self, matrices: jax.Array, shape: Shape) -> jax.Array:
+        """Undoes `to_matrices`, for a kernel of this `shape`."""
         order = self.stack_axes + self.in_axes + self.out_axes
-        return matrices.reshape([self.shape[a] for a in order]).transpose(np.argsort(order)).reshape(shape)
+        ordered = matrices.reshape([self.shape[axis] for axis in order])
+        return ordered.transpose(np.argsort(order)).reshape(shape)
+
+    def _number_along(self, axes: Axes) -> np.ndarray:
+        """Numbers the kernel's entries by their coordinates on `axes` alone, and returns that flat."""
+        number = np.zeros((1,) * len(self.shape), np.int32)
+        for axis in axes:
+            later_axes = [1] * (len(self.shape) - axis - 1)
+            coordinate = np.arange(self.shape[axis], dtype=np.int32).reshape(-1, *later_axes)
+            number = number * self.shape[axis] + coordinate
+        return np.broadcast_to(number, self.shape).ravel()
 
     def locate(self, places: np.ndarray) -> list[np.ndarray]:
-        """The slot in the stack, the input and the output of each of these places in the kernel."""
-
-        def along(axes: Axes) -> np.ndarray:
-            index = np.zeros((1,) * len(self.shape), np.int32)
-            for a in axes:
-                coordinate = np.arange(self.shape[a], dtype=np.int32)
-                index = index * self.shape[a] + coordinate.reshape(-1, *[1] * (len(self.shape) - a - 1))
-            return np.broadcast_to(index, self.shape).ravel()[places]
-
-        return [along(axes) for axes in (self.stack_axes, self.in_axes, self.out_axes)]
+        """Returns the slot in the stack, the input and the output of each of these places in the kernel."""
+        return [self._number_along(axes)[places] for axes in (self.stack_axes, self.in_axes, self.out_axes)]
 
 
-def lines(places: np.ndarray) -> list[np.ndarray]:
-    """The three edges of an array [slot, in, out] that meet at its first entry."""
-    return [places[:, 0, 0], places[0, :, 0], places[0, 0, :]]
+Block = KernelBlock  # Pickles of an `Optimizer` hold this name.
 
 
-def _split_axes(shape: Shape, strides: set[int]) -> list[tuple[int, int]]:
-    """The sizes of axes that have those strides too, where they can, each with the axis that it came from."""
-    found = []
+class _SplitAxis(NamedTuple):
+    size: int
+    origin: int  # It is a part of this axis of the parameter.
+
+
+def _split_axes(shape: Shape, strides: set[int]) -> list[_SplitAxis]:
+    """Splits the axes of `shape`, so that as many of `strides` as possible become the stride of an axis."""
+    parts = []
     for axis, size in enumerate(shape):
-        low = math.prod(shape[axis + 1 :])
-        cuts = [size * low]
+        axis_stride = math.prod(shape[axis + 1 :])
+        cuts = [size * axis_stride]
         for stride in sorted(strides, reverse=True):
-            if low < stride < cuts[-1] and cuts[-1] % stride == stride % low == 0:
+            lies_within = axis_stride < stride < cuts[-1]
+            if lies_within and cuts[-1] % stride == 0 and stride % axis_stride == 0:
                 cuts.append(stride)
-        found += [(above // below, axis) for above, below in itertools.pairwise([*cuts, low])]
-    return found
+        for above, below in itertools.pairwise([*cuts, axis_stride]):
+            parts.append(_SplitAxis(above // below, axis))
+    return parts
 
 
-def block_of(product: Product, view: View, kernel: int) -> Block | None:
-    """The block in which this product contracts the input axes."""
-    edges, whole = lines(product.matrices(view.places)), view.source.aval.shape
-    if not product.ins or any(len(np.unique(edge)) < len(edge) for edge in edges[1:]):
+def _axes_along(line: np.ndarray, view: View, view_axes: Axes, split: list[_SplitAxis]) -> Axes:
+    """Returns the split axes along which a line of places runs, the slowest first.
+
+    The line runs along `view_axes` of the view. If one of those has a single entry left, the places say
+    nothing about it, so it is known by the parameter's axis that it came from.
+    """
+    coordinates = np.unravel_index(line, [part.size for part in split])
+    # This is the first step at which each coordinate changes, or 0 if it never does.
+    first_change = [int(np.argmax(coordinate != coordinate[0])) for coordinate in coordinates]
+    single = {view.axes[axis] for axis in view_axes if view.places.shape[axis] == 1}
+    axes = [axis for axis, part in enumerate(split) if first_change[axis] or part.origin in single]
+    return tuple(sorted(axes, key=lambda axis: -first_change[axis]))
+
+
+def _has_repeats(line: np.ndarray) -> bool:
+    return len(np.unique(line)) < len(line)
+
+
+def block_of(product: Product, view: View, kernel: int) -> KernelBlock | None:
+    """Returns the block whose input axes are those that the product contracts, if there is one."""
+    places = product.matrices(view.places)
+    slot_line, in_line, out_line = places[:, 0, 0], places[0, :, 0], places[0, 0, :]
+    if not product.ins or _has_repeats(in_line) or _has_repeats(out_line):
         return None
-    moving = [edge for edge in edges if len(edge) > 1] + [table for _, table in view.shifts]
-    axes = _split_axes(whole, {abs(int(edge[1] - edge[0])) for edge in moving})
-    shape = tuple(size for size, _ in axes)
-    if len(shape) < 2:
+
+    lines = [slot_line, in_line, out_line, *(shift.table for shift in view.shifts)]
+    strides = {abs(int(line[1] - line[0])) for line in lines if len(line) > 1}
+    split = _split_axes(view.source.shape, strides)
+    if len(split) < 2:
         return None
-    roles = []
-    for edge, own in zip(edges[1:], (product.ins, product.outs)):
-        # The slowest first. An axis of which one entry is left is known by its name alone.
-        changes = [int(np.argmax(c != c[0])) for c in np.unravel_index(edge, shape)]
-        named = {view.axes[a] for a in own if view.places.shape[a] == 1}
-        found = [a for a, (_, origin) in enumerate(axes) if changes[a] or origin in named]
-        roles.append(tuple(sorted(found, key=lambda a: -changes[a])))
-    block = Block(product.kind, kernel, shape, roles[0], roles[1])
+    in_axes = _axes_along(in_line, view, product.ins, split)
+    out_axes = _axes_along(out_line, view, product.outs, split)
+    if set(in_axes) & set(out_axes):
+        return None
+
+    block = KernelBlock(product.kind, kernel, tuple(part.size for part in split), in_axes, out_axes)
     # A vector that is cut into several kernels would make one huge matrix.
-    cut = shape != whole and block.sizes != product.sizes[2:]
-    return None if cut or {*roles[0]} & {*roles[1]} else block
+    is_split = block.shape != view.source.shape
+    if is_split and block.sizes != (product.sizes.ins, product.sizes.outs):
+        return None
+    return block

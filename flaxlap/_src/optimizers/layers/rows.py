@@ -1,4 +1,8 @@
-"""Runs a program on a batch, for its layers' rows and for each sample's gradient by other parameters."""
+"""Runs a program on a batch, for its layers' rows and for each sample's gradient by other parameters.
+
+An array of zeros, called a nudge, is added to the result of each use of a kernel. The gradient by the nudge
+is that use's g. The use's a is recorded as the program runs.
+"""
 
 import functools
 import math
@@ -10,189 +14,254 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flaxlap._src import programs, versions
+from flaxlap._src.ir.graph import Graph, Node, Value
 from flaxlap._src.optimizers import batches
-from flaxlap._src.optimizers.layers.blocks import Block
-from flaxlap._src.optimizers.layers.finder import Layer, Use
-from flaxlap._src.optimizers.layers.graph import Body, Graph, Node, Value
-from flaxlap._src.optimizers.layers.views import View
+from flaxlap._src.optimizers.layers.blocks import KernelBlock
+from flaxlap._src.optimizers.layers.finder import Layer
+from flaxlap._src.optimizers.layers.graph import ModelGraph
+from flaxlap._src.optimizers.layers.opening import OpenCond, OpenScan, ScanSlice
+from flaxlap._src.optimizers.layers.uses import Use
+from flaxlap._src.optimizers.layers.views import Shift, View
 from flaxlap._src.optimizers.models import Parts
 
-Environment = dict[Value, jax.Array]
-Nudges = dict[int, jax.Array]  # zeros that are added to the result of each use, whose gradients are its g
-Seen = dict[int, tuple[jax.Array, jax.Array]]  # the input rows and the slots of each use
 
+class UseRows(NamedTuple):
+    """The rows of one use, as arrays [sample, output of fn, loop step, row, slot, feature]."""
 
-class Rows(NamedTuple):
-    """A use's rows, as [sample, output of fn, loop step, row, slot, feature]."""
-
-    inputs: jax.Array  # with size 1 for the output of fn, if that makes no difference
+    inputs: jax.Array  # It has size 1 for the output of fn, if that makes no difference.
     outputs: jax.Array
-    slots: jax.Array  # [sample, loop step, slot]: the places in the block's stack
+    slots: jax.Array  # This is [sample, loop step, slot], and gives the places in the block's stack.
 
 
-def _read(env: Environment, value: Value) -> Any:
-    return env[value] if value.constant is None else value.constant
+class _Recording(NamedTuple):
+    """What the forward pass tells of one use. Each loop around the use adds a leading axis."""
+
+    inputs: jax.Array  # [row, slot, in]
+    slots: jax.Array  # [slot]
 
 
-def _shifted(env: Environment, start: np.ndarray, shifts: Sequence[tuple[Value, np.ndarray]]) -> jax.Array:
-    steps = (
-        jnp.asarray(table, np.int32).at[jnp.clip(_read(env, i), 0)].get(mode="clip") for i, table in shifts
-    )
-    return sum(steps, jnp.asarray(start, np.int32))
+# The arrays of all values that have been computed so far.
+_Scope = dict[Value, jax.Array]
+# These two are keyed by the number of the use.
+_Nudges = dict[int, jax.Array]
+_Recordings = dict[int, _Recording]
 
 
-def _bind(node: Node, args: Sequence[jax.Array]) -> list[jax.Array]:
-    if node.name == "tag":
-        return [args[0]]
-    if node.name == "step":
-        return [lax.dynamic_index_in_dim(args[0], args[1], keepdims=False)]
-    out = versions.bind(node.eqn.primitive, args, node.eqn.params)
-    return out if node.eqn.primitive.multiple_results else [out]
-
-
-def _unscaled(env: Environment, view: View, shape: tuple[int, ...]) -> jax.Array:
-    x = lax.stop_gradient(env[view.source])
-    for value in view.route:
-        assert value.node
-        first, *indices = value.node.inputs
-        args = [jnp.broadcast_to(x, first.aval.shape), *(_read(env, index) for index in indices)]
-        x = _bind(value.node, args)[value.node.outputs.index(value)]
-    return jnp.broadcast_to(x, shape)
-
-
-def _nudged(use: Use, env: Environment, nudge: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The result of a product, and its input rows."""
-    product, node = use.product, use.product.node
-    rows = product.input_rows(jnp.asarray(_read(env, product.x)))
-    if not use.scales or node.name == "tag":
-        args = [_read(env, x) for x in node.inputs]
-        args[product.position] = lax.stop_gradient(args[product.position])
-        return _bind(node, args)[0] + product.from_output_rows(nudge), rows
-    # The scales move to the rows, where their gradients cost no more than the rows do.
-    after = jnp.ones((), nudge.dtype)
-    for view in use.scales:
-        scale = jnp.ravel(_read(env, view.source))[_shifted(env, view.places, view.shifts)]
-        scale = scale.astype(nudge.dtype) ** view.power
-        if scale.shape[2] == 1 and product.kind != "embed":
-            rows *= scale[None, :, :, 0]
-        else:
-            after *= scale[None, :, 0]
-    kernel = product.matrices(_unscaled(env, use.view, product.kernel.aval.shape)).astype(nudge.dtype)
-    if product.kind == "embed":
-        y = kernel[0, rows[..., 0]]
-    else:
-        y = jnp.einsum("rsi,sio->rso", rows, kernel, precision=node.eqn.params["precision"])
-    return product.from_output_rows((y + nudge) * after), rows
+def _shifted(scope: _Scope, start: np.ndarray, shifts: Sequence[Shift]) -> jax.Array:
+    """Adds the shifts to `start`. An index out of range is clipped, as `dynamic_slice` clips it."""
+    total = jnp.asarray(start, np.int32)
+    for index, table in shifts:
+        total += jnp.asarray(table, np.int32).at[jnp.clip(scope[index], 0)].get(mode="clip")
+    return total
 
 
 class _Runner:
-    def __init__(self, uses: Sequence[Use], local: Callable[[Any], Any]) -> None:
-        self.uses, self.local = uses, local
-        self.numbers = {use.product.node: i for i, use in enumerate(uses)}
+    """Evaluates a graph on one sample, with a nudge added at each of `uses`."""
 
-    def _inside(self, node: Node, nudges: Nudges) -> Nudges:
-        return {i: x for i, x in nudges.items() if node in self.uses[i].product.node.within}
+    def __init__(self, graph: ModelGraph, uses: Sequence[Use], localize: Callable[[Any], Any]) -> None:
+        self._graph = graph
+        self._uses = uses
+        self._localize = localize
+        self._numbers = {use.product.node: number for number, use in enumerate(uses)}
 
-    def _scan(self, node: Node, env: Environment, nudges: Nudges) -> tuple[list[jax.Array], Seen]:
-        (body,), params = node.bodies, node.eqn.params
-        steps = [inner for inner in body.nodes if inner.name == "step"]
-        rest = Body([inner for inner in body.nodes if inner.name != "step"], body.results)
+    def run(
+        self, body: Graph, args: Sequence[jax.Array], scope: _Scope, nudges: _Nudges
+    ) -> tuple[list[jax.Array], _Recordings]:
+        """Returns the outputs of `body`, and the recordings of the uses within it."""
+        recordings: _Recordings = {}
 
-        def step(carry: list[jax.Array], xs: tuple[jax.Array, list[jax.Array], Nudges]) -> Any:
-            own = dict(zip([*body.arguments, *(s.outputs[0] for s in steps)], [xs[0], *carry, *xs[1]]))
-            out, seen = self.run(rest, env | own, xs[2])
-            return out[: len(carry)], (out[len(carry) :], seen)
-
-        xs = jnp.arange(params["length"], dtype=np.int32), [_read(env, s.inputs[0]) for s in steps], nudges
-        start = [_read(env, x) for x in node.inputs]
-        end, (ys, seen) = lax.scan(step, start, xs, reverse=params["reverse"], unroll=params["unroll"])
-        return [*end, *ys], seen
-
-    def _cond(self, node: Node, env: Environment, nudges: Nudges) -> tuple[list[jax.Array], Seen]:
-        def idle(i: int) -> tuple[jax.Array, jax.Array]:
-            product, shape = self.uses[i].product, nudges[i].shape[:-1]
-            width, dtype = (1, np.int32) if product.kind == "embed" else (product.sizes[2], nudges[i].dtype)
-            return jnp.zeros((*shape, width), dtype), jnp.zeros((*shape[:-2], shape[-1]), np.int32)
-
-        def branch(body: Body) -> tuple[list[jax.Array], Seen]:
-            out, seen = self.run(body, dict(env), nudges)
-            return out, self.local({i: seen[i] if i in seen else idle(i) for i in nudges})
-
-        return lax.switch(_read(env, node.inputs[0]), [functools.partial(branch, b) for b in node.bodies])
-
-    def run(self, body: Body, env: Environment, nudges: Nudges) -> tuple[list[jax.Array], Seen]:
-        seen: Seen = {}
-        for node in body.nodes:
-            with programs.equation_context(node.eqn):
-                if node.bodies:
-                    nested = self._scan if node.name == "scan" else self._cond
-                    out, inner = nested(node, env, self._inside(node, nudges))
-                    seen |= inner
-                elif (i := self.numbers.get(node)) is not None:
-                    y, rows = _nudged(self.uses[i], env, nudges[i])
-                    out, seen[i] = [y], (rows, _shifted(env, self.uses[i].slots, self.uses[i].slot_shifts))
+        def apply(node: Node, operands: list[jax.Array]) -> Sequence[jax.Array]:
+            if isinstance(node.op, ScanSlice):
+                return [scope[node.results[0]]]  # The loop has put it there.
+            with node.source.context():
+                if isinstance(node.op, OpenScan):
+                    results, new = self._scan(node, node.op, scope, self._within(node, nudges))
+                elif isinstance(node.op, OpenCond):
+                    results, new = self._cond(operands[0], node.op, scope, self._within(node, nudges))
+                elif node in self._numbers:
+                    number = self._numbers[node]
+                    result, recording = self._product(self._uses[number], scope, nudges[number])
+                    results, new = [result], {number: recording}
                 else:
-                    out = _bind(node, [_read(env, x) for x in node.inputs])
-            env.update(zip(node.outputs, out, strict=True))
-        return [_read(env, y) for y in body.results], seen
+                    return node.function(*operands)
+            recordings.update(new)
+            return results
+
+        return body.evaluate(args, apply, scope=scope), recordings
+
+    def _within(self, node: Node, nudges: _Nudges) -> _Nudges:
+        """Returns the nudges of the uses inside a loop or a branch."""
+        inside = {}
+        for number, nudge in nudges.items():
+            if node in self._graph.enclosing[self._uses[number].product.node]:
+                inside[number] = nudge
+        return inside
+
+    def _scan(
+        self, node: Node, loop: OpenScan, scope: _Scope, nudges: _Nudges
+    ) -> tuple[list[jax.Array], _Recordings]:
+        # `scan` cuts the slices itself, since the gradient of a dynamic slice would fill a whole array.
+        slice_nodes = [inner for inner in loop.body.nodes if isinstance(inner.op, ScanSlice)]
+
+        def one_step(carry: list[jax.Array], xs: tuple[jax.Array, list[jax.Array], _Nudges]) -> Any:
+            step, slices, step_nudges = xs
+            step_scope = scope | {inner.results[0]: x for inner, x in zip(slice_nodes, slices)}
+            outputs, recordings = self.run(loop.body, [step, *carry], step_scope, step_nudges)
+            return outputs[: len(carry)], (outputs[len(carry) :], recordings)
+
+        start = [scope[x] for x in node.inputs]
+        scanned = [scope[inner.operands[0]] for inner in slice_nodes]
+        xs = jnp.arange(loop.length, dtype=np.int32), scanned, nudges
+        end, (stacked, recordings) = lax.scan(one_step, start, xs, reverse=loop.reverse, unroll=loop.unroll)
+        return [*end, *stacked], recordings
+
+    def _blank_recording(self, number: int, nudge: jax.Array) -> _Recording:
+        """Stands in for the recording of a use in a branch that is not taken."""
+        product = self._uses[number].product
+        *loops, rows, slots, _ = nudge.shape
+        if product.kind == "embed":
+            inputs = jnp.zeros((*loops, rows, slots, 1), np.int32)
+        else:
+            inputs = jnp.zeros((*loops, rows, slots, product.sizes.ins), nudge.dtype)
+        return _Recording(inputs, jnp.zeros((*loops, slots), np.int32))
+
+    def _cond(
+        self, index: jax.Array, cond: OpenCond, scope: _Scope, nudges: _Nudges
+    ) -> tuple[list[jax.Array], _Recordings]:
+        def run_branch(branch: Graph) -> tuple[list[jax.Array], _Recordings]:
+            outputs, recordings = self.run(branch, [], dict(scope), nudges)
+            for number, nudge in nudges.items():
+                if number not in recordings:
+                    recordings[number] = self._blank_recording(number, nudge)
+            return outputs, self._localize(recordings)
+
+        return lax.switch(index, [functools.partial(run_branch, branch) for branch in cond.branches])
+
+    def _product(self, use: Use, scope: _Scope, nudge: jax.Array) -> tuple[jax.Array, _Recording]:
+        """Returns the nudged result of a product, in which the kernel has no derivative."""
+        product = use.product
+        rows = product.input_rows(jnp.asarray(scope[product.x]))
+        if use.scales and not product.is_tag:
+            result, rows = self._product_with_scales(use, scope, rows, nudge)
+        else:
+            operands = [scope[x] for x in product.node.operands]
+            operands[product.position] = lax.stop_gradient(operands[product.position])
+            result = product.node.function(*operands)[0] + product.from_output_rows(nudge)
+        return result, _Recording(rows, _shifted(scope, use.slots, use.slot_shifts))
+
+    def _product_with_scales(
+        self, use: Use, scope: _Scope, rows: jax.Array, nudge: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Moves the kernel's scales to the rows, where their gradients cost no more than the rows do.
+
+        Returns the nudged result, and the scaled input rows.
+        """
+        product = use.product
+        output_scale = jnp.ones((), nudge.dtype)
+        for view in use.scales:
+            entries = jnp.ravel(scope[view.source])[_shifted(scope, view.places, view.shifts)]
+            scale = entries.astype(nudge.dtype) ** view.power
+            is_by_input = scale.shape[2] == 1 and product.kind != "embed"
+            if is_by_input:
+                rows *= scale[None, :, :, 0]
+            else:
+                output_scale *= scale[None, :, 0, :]
+        kernel = jnp.broadcast_to(self._unscaled(use.view, scope), product.kernel.shape)
+        matrices = product.matrices(kernel).astype(nudge.dtype)
+        if product.kind == "embed":
+            y = matrices[0, rows[..., 0]]
+        else:
+            y = jnp.einsum("rsi,sio->rso", rows, matrices, precision=product.node.params["precision"])
+        return product.from_output_rows((y + nudge) * output_scale), rows
+
+    def _unscaled(self, view: View, scope: _Scope) -> jax.Array:
+        """Repeats the moves of a view on its source, and leaves out the scales between them."""
+        x = lax.stop_gradient(scope[view.source])
+        for value in view.route:
+            move = self._graph.producers[value]
+            moved, *indices = move.operands
+            results = move.function(jnp.broadcast_to(x, moved.shape), *(scope[index] for index in indices))
+            x = results[move.results.index(value)]
+        return x
 
 
 def _placed(rows: jax.Array, places: np.ndarray, size: int) -> jax.Array:
+    """Moves the features of `rows` to their `places` among `size` features."""
     if np.array_equal(places, np.arange(size)):
         return rows
     return jnp.zeros_like(rows, shape=(*rows.shape[:-1], size)).at[..., places].add(rows)
 
 
-def _in_block(block: Block, use: Use, x: jax.Array, g: jax.Array, slots: jax.Array) -> Rows:
-    """One sample's rows, with the features in the block's order."""
-    steps, (ins, outs) = math.prod(use.loops), block.sizes
-    a, g = x.reshape(1, steps, *x.shape[-3:]), g.reshape(len(g), steps, *g.shape[-3:])
+def _in_block(block: KernelBlock, use: Use, recording: _Recording, gradients: jax.Array) -> UseRows:
+    """Returns one sample's rows, with the features in the block's order."""
+    steps = math.prod(use.loops)
+    ins, outs = block.sizes
+    a = recording.inputs.reshape(1, steps, *recording.inputs.shape[-3:])
+    g = gradients.reshape(len(gradients), steps, *gradients.shape[-3:])
     if use.transposed:
-        a, g = g, jnp.where((g != 0).any(-1, keepdims=True), a, 0)
+        # A row that the result ignores is known by its g of zero, so it must keep that.
+        is_live = (g != 0).any(-1, keepdims=True)
+        a, g = g, jnp.where(is_live, a, 0)
+
     if block.kind == "embed":
-        a = a if np.array_equal(use.ins, np.arange(ins)) else jnp.asarray(use.ins)[a]
+        if not np.array_equal(use.ins, np.arange(ins)):
+            a = jnp.asarray(use.ins)[a]
+    elif block.bias is None:
+        a = _placed(a, use.ins, ins)
     else:
-        a = _placed(a, use.ins, ins - (block.bias is not None))
-    if block.bias is not None:
-        a = jnp.concatenate([a, jnp.full_like(a[..., :1], use.bias is not None)], -1)
+        bias_input = jnp.full_like(a[..., :1], use.bias is not None)
+        a = jnp.concatenate([_placed(a, use.ins, ins - 1), bias_input], -1)
     g = _placed(g, use.outs, outs)
-    if jnp.iscomplexobj(g) and use.view.source.aval.dtype.kind != "c":  # the gradient is Re(a g^T)
-        a, g = jnp.concatenate([a.real, a.imag], 2), jnp.concatenate([g.real, -g.imag], 2)
-    return Rows(a, g, slots.reshape(steps, -1))
+
+    if jnp.iscomplexobj(g) and use.view.source.dtype.kind != "c":
+        # The gradient by a real kernel is Re(a g^T), which is the sum of two real rows.
+        a = jnp.concatenate([a.real, a.imag], 2)
+        g = jnp.concatenate([g.real, -g.imag], 2)
+    return UseRows(a, g, recording.slots.reshape(steps, -1))
+
+
+def _zero_nudge(use: Use) -> jax.Array:
+    sizes = use.product.sizes
+    return jnp.zeros((*use.loops, sizes.rows, sizes.slots, sizes.outs), use.product.y.dtype)
 
 
 def measure(
-    graph: Graph, layers: Sequence[Layer], others: Sequence[int], parts: Parts, batch: Any, weights: jax.Array
-) -> tuple[jax.Array, list[list[Rows]], Mapping[int, jax.Array]]:
-    """The program's results, each layer's rows, and the gradients [sample, output, ...] by `others`.
+    graph: ModelGraph,
+    layers: Sequence[Layer],
+    others: Sequence[int],
+    parts: Parts,
+    batch: Any,
+    weights: jax.Array,
+) -> tuple[jax.Array, list[list[UseRows]], Mapping[int, jax.Array]]:
+    """Returns the program's results, each layer's rows, and the gradients [sample, output, ...] by `others`.
 
-    The outputs are the combinations weights[sample, output] of the program's results. A gradient by a
+    The outputs are the combinations `weights[sample, output]` of the program's results. A gradient by a
     layer's kernel leaves out what its rows hold.
     """
-    uses, local = [use for layer in layers for use in layer.uses], batches.localizer((parts, batch))
-    runner = _Runner(uses, local)
+    uses = [use for layer in layers for use in layer.uses]
+    localize = batches.localizer((parts, batch))
+    runner = _Runner(graph, uses, localize)
 
-    def of_sample(sample: Any, weights: jax.Array) -> Any:
-        def forward(moving: dict[int, jax.Array], nudges: Nudges) -> tuple[jax.Array, Seen]:
-            args = [*map(moving.get, range(len(parts.params)), parts.params), *parts.rest]
-            env = dict(zip(graph.body.arguments, [*args, *jax.tree.leaves(sample)], strict=True))
-            (result,), seen = runner.run(graph.body, env, nudges)
-            return local(jnp.asarray(result)), seen
+    def of_sample(sample: Any, sample_weights: jax.Array) -> Any:
+        def forward(moving: dict[int, jax.Array], nudges: _Nudges) -> tuple[jax.Array, _Recordings]:
+            params = [moving.get(number, param) for number, param in enumerate(parts.params)]
+            args = [*params, *parts.rest, *jax.tree.leaves(sample)]
+            (result,), recordings = runner.run(graph.root, args, {}, nudges)
+            return localize(jnp.asarray(result)), recordings
 
-        zeros = {
-            i: jnp.zeros((*use.loops, *use.product.sizes[:2], use.product.sizes[3]), use.product.y.aval.dtype)
-            for i, use in enumerate(uses)
-        }
-        result, pull, seen = jax.vjp(
-            forward, {i: parts.params[i] for i in others}, local(zeros), has_aux=True
-        )
-        gradients, gs = jax.vmap(pull)(local(weights.astype(result.dtype)))
-        found = ((seen[i][0], gs[i], seen[i][1]) for i in range(len(uses)))
-        return (
-            result,
-            [[_in_block(own.block, use, *next(found)) for use in own.uses] for own in layers],
-            gradients,
-        )
+        moving = {number: parts.params[number] for number in others}
+        nudges = localize({number: _zero_nudge(use) for number, use in enumerate(uses)})
+        result, pull_back, recordings = jax.vjp(forward, moving, nudges, has_aux=True)
+        by_others, by_nudges = jax.vmap(pull_back)(localize(sample_weights.astype(result.dtype)))
+
+        rows_by_layer = []
+        number = 0
+        for layer in layers:
+            layer_rows = []
+            for use in layer.uses:
+                layer_rows.append(_in_block(layer.block, use, recordings[number], by_nudges[number]))
+                number += 1
+            rows_by_layer.append(layer_rows)
+        return result, rows_by_layer, by_others
 
     return jax.vmap(of_sample)(batch, weights)
