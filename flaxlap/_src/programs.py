@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -35,6 +36,13 @@ def holds(jaxpr: Jaxpr, *names: str) -> bool:
 def variables(atoms: Sequence[Atom]) -> list[Atom]:
     """Returns an equation's operands or a jaxpr's outputs, without the literals."""
     return [atom for atom in atoms if not isinstance(atom, jex.Literal)]
+
+
+def size_in_bytes(aval: versions.Type) -> int:
+    """Returns the bytes of an array of this type, or 0 for a type of anything else."""
+    if not hasattr(aval, "shape") or not hasattr(aval, "dtype"):
+        return 0
+    return math.prod(aval.shape) * aval.dtype.itemsize
 
 
 def jax_primitives() -> dict[jex.Primitive, str]:

@@ -6,16 +6,17 @@ would get under `vmap`, once. A pass that cannot be shown to be linear is treate
 """
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from flaxlap._src import programs, versions
 from flaxlap._src.chunking.late_derivative import is_inexact, restricted
-from flaxlap._src.ir import calls
+from flaxlap._src.ir import build, calls
+from flaxlap._src.ir.graph import Node, is_differentiable
 
 # The user writes the backward pass of these.
 _CUSTOM = ("custom_vjp_call", "custom_transpose_call", "linear_call", "call_hi_primitive")
@@ -32,82 +33,84 @@ _SUMS = (
 )
 
 
-class _Kind(enum.Enum):
+class _Dependence(enum.Enum):
     """How a value depends on the cotangents."""
 
-    ZERO = enum.auto()
+    ZERO = enum.auto()  # It is zero, which is both fixed and linear.
     FIXED = enum.auto()
     LINEAR = enum.auto()
     OTHER = enum.auto()
 
 
 def has_narrow_range(aval: versions.Type) -> bool:
-    """Whether this is a float, such as float16, in which a cotangent underflows unless the user scales it."""
+    """Tells a float, such as float16, in which a cotangent underflows unless the user scales it."""
     is_float = hasattr(aval, "dtype") and jax.dtypes.issubdtype(aval.dtype, jnp.floating)
     return is_float and jnp.finfo(aval.dtype).maxexp < jnp.finfo(jnp.float32).maxexp
 
 
-def _holds_inexact(atom: versions.Atom) -> bool:
-    return hasattr(atom.aval, "dtype") and jax.dtypes.issubdtype(atom.aval.dtype, jnp.inexact)
+def _of_sum(node: Node, operands: Sequence[_Dependence]) -> _Dependence:
+    """A sum is linear if all its terms are. A fixed term beside a linear one spoils that."""
+    terms = {dependence for dependence, x in zip(operands, node.operands) if is_differentiable(x.aval)}
+    if not terms:
+        terms = set(operands)  # This is a conversion from whole numbers.
+    terms.discard(_Dependence.ZERO)
+    if len(terms) > 1:
+        return _Dependence.OTHER
+    return terms.pop() if terms else _Dependence.ZERO
 
 
-def _kind_of_results(eqn: versions.Equation, operands: Sequence[_Kind]) -> _Kind:
-    name = eqn.primitive.name
-    if _Kind.OTHER in operands:
-        return _Kind.OTHER
-    if name in _SUMS and all(map(_holds_inexact, eqn.outvars)):
-        # A conversion from whole numbers has no inexact operand.
-        terms = {kind for kind, atom in zip(operands, eqn.invars) if _holds_inexact(atom)} or {*operands}
-        terms.discard(_Kind.ZERO)
-        if len(terms) > 1:
-            return _Kind.OTHER
-        return terms.pop() if terms else _Kind.ZERO
-    if _Kind.LINEAR not in operands:
-        return _Kind.FIXED
-    is_product = name in _PRODUCTS and operands.count(_Kind.LINEAR) == 1
-    is_quotient = name == "div" and operands[1] != _Kind.LINEAR
-    is_solve = name == "triangular_solve" and operands[0] != _Kind.LINEAR
-    return _Kind.LINEAR if is_product or is_quotient or is_solve else _Kind.OTHER
+def _of_primitive(node: Node, operands: Sequence[_Dependence]) -> _Dependence:
+    if _Dependence.OTHER in operands:
+        return _Dependence.OTHER
+    if node.name in _SUMS and all(is_differentiable(y.aval) for y in node.results):
+        return _of_sum(node, operands)
+    if _Dependence.LINEAR not in operands:
+        return _Dependence.FIXED
+    is_product = node.name in _PRODUCTS and operands.count(_Dependence.LINEAR) == 1
+    is_quotient = node.name == "div" and operands[1] != _Dependence.LINEAR
+    is_solve = node.name == "triangular_solve" and operands[0] != _Dependence.LINEAR
+    return _Dependence.LINEAR if is_product or is_quotient or is_solve else _Dependence.OTHER
 
 
-def _follow(jaxpr: versions.Jaxpr, operands: Sequence[_Kind]) -> list[_Kind]:
-    """The kinds of a jaxpr's results, from those of its operands."""
-    kinds = dict(zip(jaxpr.jaxpr.invars, operands))
+def _of_constant(constant: jax.Array) -> _Dependence:
+    # An array on a device is costly to read, or is not known yet.
+    is_zero = not isinstance(constant, jax.Array) and not np.any(np.asarray(constant))
+    return _Dependence.ZERO if is_zero else _Dependence.FIXED
 
-    def kind_of(atom: versions.Atom) -> _Kind:
-        if isinstance(atom, Literal):
-            return _Kind.FIXED if np.any(np.asarray(atom.val)) else _Kind.ZERO
-        return kinds.get(atom, _Kind.FIXED)
 
-    for eqn in jaxpr.jaxpr.eqns:
-        inputs = [kind_of(atom) for atom in eqn.invars]
+def _follow(jaxpr: versions.Jaxpr, args: Sequence[_Dependence]) -> list[_Dependence]:
+    """Returns the dependence of a jaxpr's results, from that of its arguments."""
+
+    def apply(node: Node, operands: list[_Dependence]) -> list[_Dependence]:
+        eqn = node.source.equation
         if calls.kind_of(eqn):
-            kinds.update(zip(eqn.outvars, _follow(calls.body_of(eqn), inputs)))
-        else:
-            kinds.update(dict.fromkeys(eqn.outvars, _kind_of_results(eqn, inputs)))
-    return [kind_of(atom) for atom in jaxpr.jaxpr.outvars]
+            return _follow(calls.body_of(eqn), operands)
+        return [_of_primitive(node, operands)] * len(node.results)
+
+    return build.as_written(jaxpr).evaluate(args, apply, _of_constant)
 
 
 def _is_linear(eqn: versions.Equation) -> bool:
-    count = len(eqn.invars)
+    """Traces the backward pass of one equation, and tells whether that is linear in the cotangents."""
+    results = [number for number, var in enumerate(eqn.outvars) if is_differentiable(var.aval)]
 
-    def backward(*xs: jax.Array) -> Sequence[jax.Array]:
-        args, cotangents = xs[:count], xs[count:]
-        moving = [i for i, x in enumerate(args) if is_inexact(x)]
-        forward = restricted(lambda *own: programs.bind_all(eqn, *own), args, moving, results)
-        _, pull = jax.vjp(forward, *(args[i] for i in moving))
-        return list(pull(list(cotangents)))
+    def backward(args: Sequence[jax.Array], cotangents: list[jax.Array]) -> list[jax.Array]:
+        moving = [position for position, x in enumerate(args) if is_inexact(x)]
+        forward = restricted(functools.partial(programs.bind_all, eqn), args, moving, results)
+        _, pull_back = jax.vjp(forward, *(args[position] for position in moving))
+        return list(pull_back(cotangents))
 
-    results = [i for i, var in enumerate(eqn.outvars) if _holds_inexact(var)]
-    avals = [atom.aval for atom in [*eqn.invars, *(eqn.outvars[i] for i in results)]]
+    argument_types = [atom.aval for atom in eqn.invars]
+    cotangent_types = [eqn.outvars[number].aval for number in results]
     try:
-        jaxpr = jax.make_jaxpr(backward)(*avals)
+        jaxpr = jax.make_jaxpr(backward)(argument_types, cotangent_types)
     except Exception:
         # The user's rule may fail in any way. If a gradient is ever taken, it will say so itself.
         return False
-    kinds = _follow(jaxpr, [_Kind.FIXED] * count + [_Kind.LINEAR] * len(results))
-    # An effect, such as logging the cotangent, would show a cotangent that is not the real one.
-    return not versions.real_effects(jaxpr.effects) and {*kinds} <= {_Kind.ZERO, _Kind.LINEAR}
+    if versions.real_effects(jaxpr.effects):
+        return False  # An effect, such as logging the cotangent, would show one that is not the real one.
+    inputs = [_Dependence.FIXED] * len(argument_types) + [_Dependence.LINEAR] * len(cotangent_types)
+    return set(_follow(jaxpr, inputs)) <= {_Dependence.ZERO, _Dependence.LINEAR}
 
 
 def _custom_steps(jaxpr: versions.Jaxpr) -> list[versions.Equation]:
@@ -115,17 +118,18 @@ def _custom_steps(jaxpr: versions.Jaxpr) -> list[versions.Equation]:
 
 
 def any_is_nonlinear(jaxpr: versions.Jaxpr) -> bool:
-    return not all(map(_is_linear, _custom_steps(jaxpr)))
+    """Tells whether a step at any depth has a custom backward pass that may not be linear."""
+    return not all(_is_linear(eqn) for eqn in _custom_steps(jaxpr))
 
 
 def any_shared_is_nonlinear(trace_batch: Callable[[int], versions.Jaxpr]) -> bool:
-    """Whether such a pass belongs to a value that all samples share, and so needs the whole batch.
+    """Tells whether such a pass belongs to a value that all samples share, and so needs the whole batch.
 
     `trace_batch` gives the program for a number of samples. A shared value's shape does not depend on that.
     """
     for two, three in zip(_custom_steps(trace_batch(2)), _custom_steps(trace_batch(3))):
         pairs = zip(two.outvars, three.outvars)
-        is_shared = any(_holds_inexact(a) and a.aval.shape == b.aval.shape for a, b in pairs)
+        is_shared = any(is_differentiable(a.aval) and a.aval.shape == b.aval.shape for a, b in pairs)
         if is_shared and not _is_linear(two):
             return True
     return False

@@ -1,5 +1,6 @@
 """`vmap` over a batch, and the mean of it, a chunk at a time."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import numpy as np
 
 from flaxlap._src import errors, versions
 from flaxlap._src.chunking import chunk_size as _chunk_size
-from flaxlap._src.chunking import loops
+from flaxlap._src.chunking import loops, means
 from flaxlap._src.chunking.batch import take_apart, with_batch_shapes
 from flaxlap._src.chunking.late_derivative import Arrays, with_late_derivative
 from flaxlap._src.chunking.sample_program import SampleProgram
@@ -21,65 +22,13 @@ from flaxlap._src.kernels.runtime.op import jvp_through
 
 
 def _check_count(name: str, count: Any) -> None:
-    whole = isinstance(count, (int, np.integer)) or (isinstance(count, float) and count.is_integer())
-    if count is not None and (not whole or isinstance(count, bool) or count < 1):
+    if count is None:
+        return
+    is_whole = isinstance(count, (int, np.integer)) or (isinstance(count, float) and count.is_integer())
+    if not is_whole or isinstance(count, bool) or count < 1:
         raise errors.ArgumentValueError(
             f"`{name}` is {count!r} at {errors.source_line()}. Give a positive whole number, or None."
         )
-
-
-def _run(
-    loop: loops.Loop, program: SampleProgram, spread: Spread, most: int, *xs: jax.Array
-) -> list[jax.Array]:
-    """`xs` are what the samples share, and then the batch."""
-    count = program.shared_count
-    return loop(program, xs[:count], xs[count:], spread, spread.per_run(most))
-
-
-def _within_limit(loop: loops.Loop, program: SampleProgram, spread: Spread, most: int, limit: int) -> Flat:
-    """Differentiation needs more memory for each sample, so it picks a chunk of its own."""
-    count = program.shared_count
-
-    def fitted(xs: Arrays, moving: Sequence[bool]) -> Flat:
-        local = [jax.ShapeDtypeStruct((len(x) // spread.certain, *x.shape[1:]), x.dtype) for x in xs[count:]]
-        on_one_device = functools.partial(_run, loop, program, Spread())
-        chunk = _chunk_size.fit(on_one_device, [*xs[:count], *local], moving, program, most, limit)
-        return functools.partial(_run, loop, program, spread, chunk)
-
-    @jax.custom_jvp
-    def call(*xs: jax.Array) -> list[jax.Array]:
-        return fitted(xs, [False] * len(xs))(*xs)
-
-    def derivative(xs: Arrays, tangents: Arrays) -> tuple[list[jax.Array], list[jax.Array]]:
-        moving = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
-        return jvp_through(fitted(xs, moving), xs, tangents)
-
-    call.defjvp(derivative, symbolic_zeros=True)
-    return call
-
-
-def _with_unchunked_gradient(fn: Flat, loop: loops.Loop, program: SampleProgram, spread: Spread) -> Flat:
-    """`fn`, whose derivatives are taken through one `vmap` over the whole batch."""
-
-    def whole(*xs: jax.Array) -> list[jax.Array]:
-        count = program.shared_count
-        one = functools.partial(program.of_sample, program.prepare(xs[:count]))
-        results = jax.vmap(one)(*map(spread.constrain, xs[count:]))
-        return results if loop is loops.stacked else [jnp.mean(y, 0) for y in results]
-
-    def derivative(xs: Arrays, tangents: Arrays) -> tuple[list[jax.Array], list[jax.Array]]:
-        warnings.warn(
-            f"The gradient at {errors.source_line()} takes the whole batch at once. A value that all samples "
-            "share has a custom backward pass that may not be linear, inside a call or a loop that also "
-            "reads the sample. Compute that value outside the call to bound the memory.",
-            errors.EfficiencyWarning,
-            stacklevel=2,
-        )
-        return jvp_through(whole, xs, tangents)
-
-    call = jax.custom_jvp(lambda *xs: fn(*xs))
-    call.defjvp(derivative, symbolic_zeros=True)
-    return call
 
 
 def _check_measurable(shared: Arrays, samples: int) -> None:
@@ -95,30 +44,105 @@ def _check_measurable(shared: Arrays, samples: int) -> None:
         )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _BatchProgram:
+    """The program of a whole batch. The `args` of its methods are what samples share, and then the batch."""
+
+    sample_program: SampleProgram
+    spread: Spread
+    is_mean: bool
+
+    def _shared_and_batch(self, args: Arrays) -> tuple[Arrays, Arrays]:
+        count = self.sample_program.shared_count
+        return args[:count], args[count:]
+
+    def in_chunks(self, most: int, *args: jax.Array) -> list[jax.Array]:
+        """Runs with at most `most` samples at once on each device."""
+        shared, batch = self._shared_and_batch(args)
+        loop = means.averaged if self.is_mean else loops.stacked
+        return loop(self.sample_program, shared, batch, self.spread, self.spread.per_run(most))
+
+    def at_once(self, *args: jax.Array) -> list[jax.Array]:
+        shared, batch = self._shared_and_batch(args)
+        prepared = self.sample_program.prepare(shared)
+        results = loops.at_once(self.sample_program, prepared, batch, self.spread)
+        return [jnp.mean(y, 0) for y in results] if self.is_mean else results
+
+    def fitted(self, most: int, limit: int, args: Arrays, moving: Sequence[bool]) -> Flat:
+        """Returns `in_chunks` with a chunk that fits `limit`, also to differentiate by the `moving` args."""
+        shared, batch = self._shared_and_batch(args)
+        # The limit is for one device, so the measurement runs on one device's share of the batch.
+        local_args: list[Any] = list(shared)
+        for x in batch:
+            local_args.append(jax.ShapeDtypeStruct((len(x) // self.spread.certain, *x.shape[1:]), x.dtype))
+        on_one_device = dataclasses.replace(self, spread=Spread())
+        sizes = self.sample_program.estimates
+        chunk = _chunk_size.fit(on_one_device.in_chunks, local_args, moving, sizes, most, limit)
+        return functools.partial(self.in_chunks, chunk)
+
+
+def _within_limit(program: _BatchProgram, most: int, limit: int) -> Flat:
+    """Runs the program within `limit` bytes. A derivative needs more for each sample, so it fits its own."""
+
+    @jax.custom_jvp
+    def call(*args: jax.Array) -> list[jax.Array]:
+        return program.fitted(most, limit, args, [False] * len(args))(*args)
+
+    def derivative(args: Arrays, tangents: Arrays) -> tuple[list[jax.Array], list[jax.Array]]:
+        moving = [not isinstance(tangent, jax.custom_derivatives.SymbolicZero) for tangent in tangents]
+        return jvp_through(program.fitted(most, limit, args, moving), args, tangents)
+
+    call.defjvp(derivative, symbolic_zeros=True)
+    return call
+
+
+def _with_unchunked_gradient(run: Flat, program: _BatchProgram) -> Flat:
+    """Returns `run`, with derivatives that are taken through one `vmap` over the whole batch."""
+
+    @jax.custom_jvp
+    def call(*args: jax.Array) -> list[jax.Array]:
+        return run(*args)
+
+    def derivative(args: Arrays, tangents: Arrays) -> tuple[list[jax.Array], list[jax.Array]]:
+        warnings.warn(
+            f"The gradient at {errors.source_line()} takes the whole batch at once. A value that all samples "
+            "share has a custom backward pass that may not be linear, inside a call or a loop that also "
+            "reads the sample. Compute that value outside the call to bound the memory.",
+            errors.EfficiencyWarning,
+            stacklevel=2,
+        )
+        return jvp_through(program.at_once, args, tangents)
+
+    call.defjvp(derivative, symbolic_zeros=True)
+    return call
+
+
 def _chunked(
-    loop: loops.Loop, fn: Callable[..., Any], in_axes: Any, chunk_size: int | None, memory_limit: int | None
+    fn: Callable[..., Any], in_axes: Any, chunk_size: int | None, memory_limit: int | None, is_mean: bool
 ) -> Callable[..., Any]:
     _check_count("chunk_size", chunk_size)
     _check_count("memory_limit", memory_limit)
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
         batch, of_sample = take_apart(fn, in_axes, args, kwargs)
-        program, shared = SampleProgram.trace(of_sample, [*map(versions.sample_type, batch)])
-        samples, spread = batch[0].shape[0], Spread.of(batch)
-        most = int(chunk_size or _chunk_size.default(program, for_gradient=loop is loops.averaged))
-        run: Flat = functools.partial(_run, loop, program, spread, most)
+        sample_program, shared = SampleProgram.trace(of_sample, [versions.sample_type(x) for x in batch])
+        samples = batch[0].shape[0]
+        spread = Spread.of(batch)
+        program = _BatchProgram(sample_program, spread, is_mean)
+        most = int(chunk_size or _chunk_size.default(sample_program.estimates, for_gradient=is_mean))
+
+        run: Flat = functools.partial(program.in_chunks, most)
         if memory_limit is not None and samples != 0:
             _check_measurable(shared, samples)
-            run = _within_limit(
-                loop, program, spread, min(most, samples // spread.certain), int(memory_limit)
-            )
-        is_cut = memory_limit is not None or not loops.is_one_chunk(batch, spread, spread.per_run(most))
-        if is_cut and program.needs_whole_batch_for_gradient():
-            run = _with_unchunked_gradient(run, loop, program, spread)
-        if versions.is_eager() and program.is_pure and not program.has_effects:
-            run = with_late_derivative(run)
-        results = program.results.unflatten(run(*shared, *batch))
-        return with_batch_shapes(results, samples) if loop is loops.stacked else results
+            run = _within_limit(program, min(most, samples // spread.certain), int(memory_limit))
+        may_be_cut = memory_limit is not None or not loops.is_one_chunk(batch, spread, spread.per_run(most))
+        if may_be_cut and sample_program.needs_whole_batch_for_gradient():
+            run = _with_unchunked_gradient(run, program)
+        if versions.is_eager() and sample_program.is_pure and not sample_program.has_effects:
+            run = with_late_derivative(run)  # This compiles the call and its derivative once.
+
+        results = sample_program.result_tree.unflatten(run(*shared, *batch))
+        return results if is_mean else with_batch_shapes(results, samples)
 
     return functools.update_wrapper(mapped, fn, updated=())
 
@@ -149,7 +173,7 @@ def chunked_vmap(
         >>> print(flaxlap.chunked_vmap(jet_of, chunk_size=2)(jnp.ones((5, 3))).laplacian)
         [6. 6. 6. 6. 6.]
     """
-    return _chunked(loops.stacked, fn, in_axes, chunk_size, memory_limit)
+    return _chunked(fn, in_axes, chunk_size, memory_limit, is_mean=False)
 
 
 def chunked_mean(
@@ -180,4 +204,4 @@ def chunked_mean(
         >>> print(*jax.value_and_grad(loss)(1.0, jnp.ones((4, 3))))
         36.0 72.0
     """
-    return _chunked(loops.averaged, fn, in_axes, chunk_size, memory_limit)
+    return _chunked(fn, in_axes, chunk_size, memory_limit, is_mean=True)

@@ -8,7 +8,6 @@ import re
 import jax
 
 from flaxlap._src import programs, versions
-from flaxlap._src.chunking.sample_program import size_in_bytes
 from flaxlap._src.ir import families
 from flaxlap._src.kernels.runtime.op import kernel_p
 
@@ -95,7 +94,7 @@ def _count_jaxpr(costs: dict[str, Cost], jaxpr: versions.Jaxpr, outer_scope: str
             _count_jaxpr(costs, body, scope, repeats * iterations)
         if not bodies and name not in _VIEWS:
             cost.operations += repeats * _operations(eqn)
-            cost.bytes += repeats * sum(size_in_bytes(var) for var in eqn.outvars)
+            cost.bytes += repeats * sum(programs.size_in_bytes(var.aval) for var in eqn.outvars)
 
 
 def by_scope(jaxpr: versions.Jaxpr) -> dict[str, Cost]:

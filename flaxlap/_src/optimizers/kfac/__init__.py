@@ -9,4 +9,6 @@ optax           that product as an optax transformation
 optimizer       a whole optimizer, with the interface of `nnx.Optimizer`
 migration       opens a state that was stored with other blocks
 chunk_loops     lets the patched kfac-jax find layers inside a loop over chunks
+loop_markers    opens such a loop between two markers, and runs what lies between them
+loop_tags       joins the tags that a layer gets inside and after such a loop
 """
