@@ -54,6 +54,13 @@ def test_acceleration_follows_a_curved_valley(monkeypatch):
     assert last_loss() > 1e-2
 
 
+def test_refuses_a_step_that_is_lower_only_by_luck():
+    """The plain step ends on a plateau that is a little lower, and from which no later step would return."""
+    solver = flaxlap.GaussNewton(lambda p, _: jnp.where(p > 5, 0.99, jnp.exp(p) - 1))
+    end, losses = run(solver, jnp.array(-5.0), jnp.ones(1), 20)
+    assert abs(end) < 1e-9 and losses[-1] < 1e-18
+
+
 def test_takes_back_steps_that_are_not_finite_and_ignores_the_units_of_the_loss():
     """The plain step from 100 would end below zero, where the logarithm is NaN."""
     solver = flaxlap.GaussNewton(lambda p, unit: unit * jnp.log(p))

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType
 
 import flaxlap
-from flaxlap._src.optimizers import gram, jacobians
+from flaxlap._src.optimizers import float64, gram, jacobians
 
 DAMPING = 0.03
 
@@ -210,7 +210,7 @@ def nearly_singular_problem(samples):
 
 @pytest.mark.parametrize("samples", [40, 100])
 def test_float32_is_right_at_small_dampings(factored, samples):
-    """The dampings need a plain solve, refinement and float64 in turn. The `vmap` comes after the `jit`."""
+    """The dampings need a plain solve, iterations and float64 in turn. The `vmap` comes after the `jit`."""
     fn, params, x, trace, exact = nearly_singular_problem(samples)
     relative = np.array([1e-3, 1e-5, 2e-7, 1e-8])
     with jax.enable_x64(False):
@@ -221,6 +221,20 @@ def test_float32_is_right_at_small_dampings(factored, samples):
     for found, expected in zip(steps, map(exact, relative)):
         np.testing.assert_allclose(found, expected, atol=5e-3 * abs(expected).max())
     np.testing.assert_allclose(undamped, exact(1e-9), atol=0.1 * abs(exact(1e-9)).max())
+
+
+def test_walkers_next_to_a_node_need_no_float64(monkeypatch):
+    """A few of J's lines are thousands of times as long as the others, which SPRING's damping must bear."""
+    params, x, t = jax.tree.map(np.float32, (mlp(2, 16, 1), normal(40, 2, seed=3), normal(40, seed=4)))
+    lengths = np.float32([1e3, 3e2] + [1] * 38)
+    fn = lambda params, sample: sample[1] * apply(params, sample[0])[0]
+    step = lambda *args: ravel_pytree(jitted(fn, damping=1e-4, center=True)(*args))[0]
+    expected = step(*jax.tree.map(np.float64, (params, (x, lengths), t)))
+    no_step = dict(enumerate(map(np.zeros_like, jax.tree.leaves(params))))
+    monkeypatch.setattr(float64, "call", lambda _: no_step)
+    with jax.enable_x64(False):
+        found = step(params, (x, lengths), t)
+    np.testing.assert_allclose(found, expected, atol=5e-3 * abs(expected).max())
 
 
 def test_float32_in_chunks_on_a_mesh():

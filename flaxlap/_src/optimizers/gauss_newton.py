@@ -22,7 +22,13 @@ _NUMBERS_IN_A_CHUNK = 1 << 29
 # The first damping, as a share of the Gram matrix's norm.
 _FIRST_DAMPING = 1e-3
 # How many dampings one step may try, and how often each try may correct its path.
-_MOST_TRIES, _MOST_CORRECTIONS = 4, 4
+_MOST_TRIES = 4
+_MOST_CORRECTIONS = 10
+# A correction is worth another if it has lowered the loss by this share of the predicted decrease.
+_WORTHWHILE_SHARE = 0.01
+# A step must reach this share of the predicted decrease. One that lowers the loss by luck, far outside the
+# linear model, tends to saturate a network's units, and hundreds of steps may not undo that.
+_LEAST_GAIN = 0.25
 # The most by which one step lowers the damping.
 _FASTEST_DECAY = 1 / 3
 
@@ -30,8 +36,10 @@ _FASTEST_DECAY = 1 / 3
 class GaussNewtonState(NamedTuple):
     """What `GaussNewton` carries from one step to the next. Both are scalar arrays."""
 
-    loss: jax.Array  # of the parameters that the last step returned, on its batch; infinite before any step
-    damping: jax.Array  # for the next step; zero before any step, and NaN if a derivative was not finite
+    # The loss of the parameters that the last step returned, on its batch. It is infinite before any step.
+    loss: jax.Array
+    # The next step's first damping. It is zero before any step, and NaN if a derivative was not finite.
+    damping: jax.Array
 
 
 class _Point(NamedTuple):
@@ -56,11 +64,14 @@ def _point_at(params: list[jax.Array], problem: Problem) -> _Point:
     return _Point(params, residuals, _losses(residuals, problem))
 
 
+def _chosen(is_new: jax.Array, new: _Point, old: _Point) -> _Point:
+    return jax.tree.map(functools.partial(jnp.where, is_new), new, old)
+
+
 def _better(new: _Point, old: _Point) -> _Point:
     """The point with the lower loss. A new one that is not finite is never chosen."""
     is_finite = jnp.stack([jnp.isfinite(x).all() for x in new.params]).all()
-    is_better = is_finite & (new.loss < old.loss)
-    return jax.tree.map(functools.partial(jnp.where, is_better), new, old)
+    return _chosen(is_finite & (new.loss < old.loss), new, old)
 
 
 class _Path(NamedTuple):
@@ -95,16 +106,17 @@ def _try_damping(system: System, start: _Point, damping: jax.Array) -> tuple[_Po
             move[i] = new.astype(jnp.promote_types(new.dtype, system.dtype)) - old
         # The residuals at the end, less the linear part of their change, are the first ones plus the miss.
         point = point_after(step_for(system.right_side(move, path.last.residuals)))
-        return _Path(path.corrections + 1, point, _better(point, path.best), point.loss < path.last.loss)
+        is_improving = path.last.loss - point.loss > _WORTHWHILE_SHARE * abs(predicted)
+        return _Path(path.corrections + 1, point, _better(point, path.best), is_improving)
+
+    def goes_on(path: _Path) -> jax.Array:
+        return path.is_improving & (path.corrections < _MOST_CORRECTIONS)
 
     plain_step = step_for(system.first_right_side)
     predicted = start.loss - _losses(system.left_over(plain_step, start.residuals), problem).sum()
     plain = point_after(plain_step)
     path = _Path(jnp.int32(0), plain, _better(plain, start), jnp.isfinite(plain.loss))
-    path = lax.while_loop(
-        lambda path: path.is_improving & (path.corrections < _MOST_CORRECTIONS), correct, path
-    )
-    return path.best, predicted
+    return lax.while_loop(goes_on, correct, path).best, predicted
 
 
 class _Search(NamedTuple):
@@ -128,14 +140,15 @@ def _descend(problem: Problem, params: list[jax.Array], last_damping: jax.Array)
     def try_again(search: _Search) -> _Search:
         damping = jnp.maximum(search.damping, least)
         best, predicted = _try_damping(system, start, damping)
-        has_descended = best.loss < start.loss
         # The closer the real decrease is to the predicted one, the further the linear model can be trusted.
         gain = (start.loss - best.loss) / abs(predicted)
+        has_descended = gain > _LEAST_GAIN
         after_success = jnp.maximum(_FASTEST_DECAY, 1 - (2 * gain - 1) ** 3)
         change = jnp.where(has_descended, after_success, 2.0 ** (search.tries + 1))
         # If the loss could not show the predicted decrease, more damping would only freeze later steps.
         is_too_short = abs(predicted) <= rounding_of_loss
         change = jnp.where(is_too_short, _FASTEST_DECAY, change)
+        best = _chosen(has_descended, best, start)
         return _Search(search.tries + 1, best, damping * change, has_descended | is_too_short)
 
     is_known = (last_damping > 0) & jnp.isfinite(last_damping)
@@ -153,14 +166,16 @@ def _state_dtype(parts: Parts) -> np.dtype:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Settings:
+class _Objective:
+    """The arguments that a `GaussNewton` was made with."""
+
     fns: tuple[SampleFunction, ...]
     axis_name: batches.AxisName
     memory_limit: int | None
 
 
 def _step(
-    settings: _Settings, parts: Parts, damping: jax.Array, term_batches: list[Any]
+    objective: _Objective, parts: Parts, damping: jax.Array, term_batches: list[Any]
 ) -> tuple[list[jax.Array], GaussNewtonState, jax.Array]:
     """The new parameters, the new state, and the loss of each term."""
     dtype = _state_dtype(parts)
@@ -169,12 +184,15 @@ def _step(
         parts, damping = shared
         # The parameters that are returned stay the same on all devices. Only the measuring needs local ones.
         local_parts, data = batches.localizer((parts, data), axis)((parts, data))
-        residuals = [terms.trace_residual(fn, local_parts, batch) for fn, batch in zip(settings.fns, data)]
+        residuals = []
+        for fn, batch in zip(objective.fns, data):
+            residuals.append(terms.trace_residual(fn, local_parts, batch))
 
         def descend(problem: Problem) -> Any:
             # A loop's carry must vary from the start over any other axis of a `shard_map` that a batch has.
             like = [batches.total(jnp.zeros_like(term.weights), axis) for term in problem.terms]
-            point, new_damping = _descend(problem, *batches.localizer(like)((parts.params, damping)))
+            params, last_damping = batches.localizer(like)((parts.params, damping))
+            point, new_damping = _descend(problem, params, last_damping)
             state = GaussNewtonState(point.loss.astype(dtype), new_damping.astype(dtype))
             return point.params, state, point.losses.astype(dtype)
 
@@ -184,14 +202,14 @@ def _step(
                 residuals,
                 center=False,
                 axis=axis,
-                memory_limit=settings.memory_limit,
+                memory_limit=objective.memory_limit,
                 numbers_in_a_chunk=_NUMBERS_IN_A_CHUNK,
             )
             if problem.widest == problem.basis.dtype:
                 return descend(problem)
             return float64.call(lambda: descend(problem))
 
-    return batches.over_devices(on_device, (parts, damping), term_batches, settings.axis_name)
+    return batches.over_devices(on_device, (parts, damping), term_batches, objective.axis_name)
 
 
 class GaussNewton:
@@ -226,12 +244,12 @@ class GaussNewton:
     ) -> None:
         self._fn = fn
         fns = models.functions_of(fn)
-        self._settings = _Settings(fns, axis_name, terms.checked_limit(memory_limit))
-        self._step = jax.jit(functools.partial(_step, self._settings))
+        self._objective = _Objective(fns, axis_name, terms.checked_limit(memory_limit))
+        self._step = jax.jit(functools.partial(_step, self._objective))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A jitted function cannot be pickled, so a copy is built anew."""
-        return GaussNewton, (self._fn, self._settings.axis_name, self._settings.memory_limit)
+        return GaussNewton, (self._fn, self._objective.axis_name, self._objective.memory_limit)
 
     def init(self, params: Any) -> GaussNewtonState:
         """The state before the first step, for a pytree of parameters or an NNX module."""
@@ -261,7 +279,7 @@ class GaussNewton:
         return dataclasses.replace(parts, params=new_params).merge(), state
 
     def _check_finite(self, losses: np.ndarray, state: GaussNewtonState) -> None:
-        for index, (fn, loss) in enumerate(zip(self._settings.fns, losses)):
+        for index, (fn, loss) in enumerate(zip(self._objective.fns, losses)):
             if not np.isfinite(loss):
                 name = getattr(fn, "__name__", type(fn).__name__)
                 raise errors.ArgumentValueError(

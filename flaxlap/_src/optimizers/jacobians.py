@@ -34,7 +34,7 @@ class Jacobian(NamedTuple):
     columns: jax.Array  # [sample, output, real parameter], for the kernels that are not factored and the rest
     factored: dict[int, Factored]
 
-    def as_factors(self, kernels: Sequence[int]) -> list[gram.Factors]:
+    def as_matrix(self, kernels: Sequence[int]) -> gram.Matrix:
         """The columns, and these factored kernels, as the parts of a Gram matrix."""
         return [[self.columns[None]], *(self.factored[kernel] for kernel in kernels)]
 

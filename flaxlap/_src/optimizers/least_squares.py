@@ -4,13 +4,13 @@ A Gram matrix squares J's condition number, so float32 resolves only fairly larg
 three ways that is accurate is chosen as the program runs:
 
 1. A plain solve, if a bound on its error is small.
-2. Iterative refinement with products by J, if its last correction is small.
+2. Conjugate gradients with products by J, which that solve preconditions, until the same bound is small.
 3. The Gram matrix again in float64, in which the products of J's float32 entries are exact.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +24,14 @@ from flaxlap._src.optimizers.terms import Problem
 
 _T = TypeVar("_T")
 
-# A solve's relative error is estimated as eps times the condition number. Up to the first bound the step is
-# taken as it is. Past the second, refinement may seem to converge where it does not.
-_PLAIN_ERROR, _REFINABLE_ERROR = 0.004, 0.5
-_REFINEMENTS, _LAST_CORRECTION = 2, 0.01
+# A float32 step is accepted once the bound on its error is this share of its length.
+_TOLERANCE = 0.005
+_MOST_ITERATIONS = 16
+# The error of an entry of the matrix, in units of eps. In parameter space a bias makes sums of many equal
+# terms, whose errors do not cancel.
+_ROUNDING_BY_SAMPLES, _ROUNDING_BY_PARAMETERS = 2, 16
+# The shift of a diagonal entry, as a share of it, in units of eps times the scaled matrix's norm.
+_SHIFT_IN_EPS = 1
 # The least damping, as a share of the matrix's norm, in units of the matrix's eps.
 _LEAST_DAMPING_IN_EPS = 32
 # The least share for a float32 J in a float64 matrix. Below it, J's own rounding errors would steer the step.
@@ -35,71 +39,158 @@ _LEAST_DAMPING_FOR_FLOAT32 = 1e-9
 
 
 def _when(condition: jax.Array, then: Callable[[], _T], otherwise: Callable[[], _T]) -> _T:
-    """`lax.cond`, which outside `jit` does not compile the branch that it leaves out."""
+    """Acts as `lax.cond`, but outside `jit` does not compile the branch that it leaves out."""
     if isinstance(condition, jax.core.Tracer):
         return lax.cond(condition, then, otherwise)
     return then() if condition else otherwise()
 
 
-def _condition_number(system: System, cholesky: jax.Array, damping: jax.Array, enough: float) -> jax.Array:
-    """An estimate for the damped matrix, or just an upper bound if that is below `enough`.
+def _add(first: Any, second: Any, weight: jax.typing.ArrayLike = 1) -> Any:
+    """Returns first + weight * second, for pytrees. A `first` of None stands for zero."""
+    if first is None:
+        return jax.tree.map(lambda y: weight * y, second)
+    return jax.tree.map(lambda x, y: x + weight * y, first, second)
 
-    Rounding errors do not depend on the units of the rows, so the matrix is scaled to a unit diagonal first.
-    The result is NaN if the factorisation has failed.
-    """
-    matrix, squares, cholesky, damping = lax.stop_gradient((system.matrix, system.squares, cholesky, damping))
+
+def _length(arrays: Any) -> jax.Array:
+    """The Euclidean norm of a pytree, with no overflow or underflow of its squares."""
+    leaves = jax.tree.leaves(arrays)
+    largest = functools.reduce(jnp.maximum, [abs(x).max(initial=0) for x in leaves])
+    unit = lax.stop_gradient(jnp.where(largest == 0, 1, largest))
+    return unit * jnp.sqrt(sum(jnp.sum(abs(x / unit) ** 2) for x in leaves))
+
+
+def _scaled_norm(system: System, damping: jax.Array) -> jax.Array:
+    """The norm of the damped matrix, scaled to a unit diagonal. Rounding errors ignore the units of rows."""
+    matrix, squares, damping = lax.stop_gradient((system.matrix, system.squares, damping))
     scale = jnp.sqrt(squares + damping)
     scaled = matrix / scale / scale[:, None]
     # Centring may have removed most of the diagonal, but not the errors that were made before it.
-    norm = jnp.sqrt(jnp.sum(scaled**2)) + jnp.sum(abs(squares - jnp.diag(matrix)) / scale**2) + 1
-    bound = norm * scale.max() ** 2 / damping
-
-    def by_inverse_iteration() -> jax.Array:
-        probe = jnp.asarray(np.random.default_rng(0).normal(size=len(scale)), scale.dtype)
-        for _ in range(2):
-            probe = scale * systems.solve(cholesky, scale * probe / jnp.linalg.norm(probe))
-        return norm * jnp.linalg.norm(probe)
-
-    estimate = _when(bound <= enough, lambda: bound, by_inverse_iteration)
-    return jnp.where(jnp.isfinite(jnp.diag(cholesky)).all(), estimate, jnp.nan)
+    removed = jnp.sum(abs(squares - jnp.diag(matrix)) / scale**2)
+    return jnp.sqrt(jnp.sum(scaled**2)) + removed + 1
 
 
-def _largest(step: Step) -> jax.Array:
-    return functools.reduce(jnp.maximum, [abs(x).max(initial=0) for x in step.values()])
+@jax.custom_jvp
+def _is_differentiated(x: jax.Array) -> jax.Array:
+    """Gives 1 if a derivative is being taken through `x`, and else 0."""
+    return jnp.zeros((), x.dtype)
 
 
-def _add(first: Any, second: Any) -> Any:
-    return second if first is None else jax.tree.map(jnp.add, first, second)
+@_is_differentiated.defjvp
+def _is_differentiated_jvp(primals: tuple[jax.Array], _: Any) -> tuple[jax.Array, jax.Array]:
+    dtype = primals[0].dtype
+    return jnp.ones((), dtype), jnp.zeros((), dtype)
 
 
-def _solve_and_refine(system: System, start: Step | None, damping: jax.Array) -> tuple[Step, jax.Array]:
-    """The step from `start`, and whether it is accurate."""
-    eps, axis = float(jnp.finfo(system.dtype).eps), system.problem.axis
-    cholesky = systems.factor(system, damping)
-    solution = systems.solve(cholesky, system.first_right_side)
-    step = system.to_step(solution)
-    error = eps * _condition_number(system, cholesky, damping, _PLAIN_ERROR / eps)
-    is_plain = batches.on_all_devices((error <= _PLAIN_ERROR) & jnp.isfinite(_largest(step)), axis)
-    is_refinable = batches.on_all_devices(error <= _REFINABLE_ERROR, axis)
+class _Solution(NamedTuple):
+    """A vector in the space of the system, with the step that it stands for."""
 
-    def refine(carry: tuple[jax.Array, Step], _: None) -> tuple[tuple[jax.Array, Step], jax.Array]:
-        solution, step = carry
-        correction = systems.solve(cholesky, system.right_side(_add(start, step)) - damping * solution)
-        change = system.to_step(correction)
-        return _add(carry, (correction, change)), _largest(change)
+    vector: jax.Array
+    step: Step
 
-    def refined() -> tuple[Step, jax.Array]:
-        (own_solution, own_step), changes = lax.scan(refine, (solution, step), length=_REFINEMENTS)
-        size = _largest(own_step)
-        is_accurate = jnp.isfinite(size) & (changes[-1] <= _LAST_CORRECTION * size)
-        if system.problem.by_samples:
-            # Refinement cannot see the rounding errors of J^T solution that lie in J's null space.
-            rounding = eps * jnp.linalg.norm(jnp.sqrt(system.squares) * own_solution / size)
-            length = jnp.sqrt(sum(jnp.sum(abs(x / size) ** 2) for x in own_step.values()))
-            is_accurate &= rounding <= _PLAIN_ERROR * length
-        return own_step, batches.on_all_devices(is_accurate, axis)
 
-    return _when(is_refinable & ~is_plain, refined, lambda: (step, is_plain))
+class _Iteration(NamedTuple):
+    """The progress of conjugate gradients."""
+
+    solution: _Solution
+    direction: _Solution
+    residual: jax.Array
+    # The residual's product with its own approximate solution. It is infinite before the first iteration.
+    energy: jax.Array
+    is_accurate: jax.Array
+
+
+class _Float32Solver:
+    """Solves a system with the float32 factor of its matrix, and bounds the error of that."""
+
+    def __init__(self, system: System, start: Step | None, damping: jax.Array) -> None:
+        self._system, self._start, self._damping = system, start, damping
+        self._eps = float(jnp.finfo(system.dtype).eps)
+        cholesky = systems.factor(system, damping)
+
+        def with_shift() -> tuple[jax.Array, jax.Array]:
+            shift = _SHIFT_IN_EPS * self._eps * _scaled_norm(system, damping) * system.squares
+            return shift, systems.factor(system, damping + shift)
+
+        # Rounding can make the matrix indefinite. Shifted by more than its errors, it still preconditions.
+        has_failed = ~jnp.isfinite(jnp.diag(cholesky)).all()
+        without_shift = jnp.zeros_like(system.squares), cholesky
+        self._shift, self._cholesky = _when(has_failed, with_shift, lambda: without_shift)
+
+    def _approximate(self, right_side: jax.Array) -> _Solution:
+        vector = systems.solve(self._cholesky, right_side)
+        return _Solution(vector, self._system.to_step(vector))
+
+    def _rounding(self, solution: _Solution) -> jax.Array:
+        """How large the rounding errors are in the product of the solution with J, or with its transpose."""
+        return self._eps * _length(jnp.sqrt(self._system.squares) * solution.vector)
+
+    def _error_bound(self, solution: _Solution) -> jax.Array:
+        """How far the shift and the matrix's rounding may have moved a step that `_approximate` gave."""
+        by_shift = _length(self._shift * solution.vector)
+        by_rounding = _length(jnp.sqrt(self._system.squares)) * self._rounding(solution)
+        # A residual along a singular value s moves the step by s / (s^2 + damping) of itself in sample space,
+        # and by 1 / (s^2 + damping) in parameter space.
+        if self._system.problem.by_samples:
+            return (by_shift + _ROUNDING_BY_SAMPLES * by_rounding) / (2 * jnp.sqrt(self._damping))
+        return (by_shift + _ROUNDING_BY_PARAMETERS * by_rounding) / self._damping
+
+    def _is_small(self, error: jax.Array, solution: _Solution) -> jax.Array:
+        allowed = _TOLERANCE * _length(solution.step)
+        return batches.on_all_devices(jnp.isfinite(allowed) & (error <= allowed), self._system.problem.axis)
+
+    def _can_improve(self, solution: _Solution) -> jax.Array:
+        """Iterating cannot see the rounding errors of J^T vector that lie in J's null space."""
+        unseen = self._rounding(solution) if self._system.problem.by_samples else 0
+        return self._is_small(jnp.asarray(unseen, self._system.dtype), solution)
+
+    def _iterate(self, last: _Iteration) -> _Iteration:
+        """The residual is measured anew with J, and Polak and Ribiere's weight tolerates its rounding."""
+        system, damping, axis = self._system, self._damping, self._system.problem.axis
+        residual = system.right_side(_add(self._start, last.solution.step)) - damping * last.solution.vector
+        correction = self._approximate(residual)
+        weight = correction.vector @ (residual - last.residual) / last.energy
+        # The averages show JAX that the step stays the same on all devices.
+        weight = batches.average(jnp.maximum(weight, 0), axis)
+        direction = _add(correction, last.direction, weight)
+        curvature = system.curvature(direction.step) + damping * direction.vector @ direction.vector
+        rate = residual @ direction.vector / jnp.where(curvature == 0, 1, curvature)
+        solution = _add(last.solution, direction, batches.average(rate, axis))
+
+        error = _length(correction.step) + self._error_bound(correction)
+        is_accurate = self._is_small(error, solution) & self._can_improve(solution)
+        return _Iteration(solution, direction, residual, residual @ correction.vector, is_accurate)
+
+    def solve(self) -> tuple[Step, jax.Array]:
+        """The step from `start`, and whether it is accurate."""
+        plain = self._approximate(self._system.first_right_side)
+        is_accurate = self._is_small(self._error_bound(plain), plain)
+
+        def goes_on(last: _Iteration) -> jax.Array:
+            return ~last.is_accurate & self._can_improve(last.solution)
+
+        def iterate_if_needed(last: _Iteration, _: None) -> tuple[_Iteration, None]:
+            return lax.cond(goes_on(last), self._iterate, lambda last: last, last), None
+
+        zero = jax.tree.map(jnp.zeros_like, plain)
+        energy = jnp.full_like(plain.vector[0], jnp.inf)
+        first = _Iteration(plain, zero, zero.vector, energy, is_accurate)
+        # Unlike a `while_loop`, a `scan` can be differentiated in reverse mode.
+        iterated = lambda: lax.scan(iterate_if_needed, first, length=_MOST_ITERATIONS)[0]
+        # Iterating stops when the step is accurate, which says nothing of the step's derivative.
+        may_iterate = _is_differentiated(plain.vector) == 0
+        last = _when(may_iterate & goes_on(first), iterated, lambda: first)
+        return last.solution.step, last.is_accurate
+
+
+def _condition_number(system: System, damping: jax.Array) -> jax.Array:
+    """Estimates that of the scaled, damped matrix by inverse iteration. A failed factorisation gives NaN."""
+    cholesky = lax.stop_gradient(systems.factor(system, damping))
+    scale = lax.stop_gradient(jnp.sqrt(system.squares + damping))
+    probe = jnp.asarray(np.random.default_rng(0).normal(size=len(scale)), scale.dtype)
+    for _ in range(2):
+        probe = scale * systems.solve(cholesky, scale * probe / jnp.linalg.norm(probe))
+    return _scaled_norm(system, damping) * jnp.linalg.norm(probe)
 
 
 def _solve_at_resolved_damping(system: System, damping: jax.Array) -> Step:
@@ -113,8 +204,7 @@ def _solve_at_resolved_damping(system: System, damping: jax.Array) -> Step:
 
     def resolved_damping() -> jax.Array:
         # A matrix that is far from singular resolves any damping, even none.
-        condition = _condition_number(system, systems.factor(system, damping), damping, 1 / share)
-        return jnp.where(condition <= 1 / share, damping, least)
+        return jnp.where(_condition_number(system, damping) <= 1 / share, damping, least)
 
     damping = _when(damping >= least, lambda: jnp.maximum(damping, least), resolved_damping)
     solution = systems.solve(systems.factor(system, damping), system.first_right_side)
@@ -135,7 +225,7 @@ def solve(problem: Problem, start: Step | None, damping: jax.Array) -> list[jax.
     if dtype == np.float64:
         step = in_widest_precision()
     else:
-        quick_step, is_accurate = _solve_and_refine(system, start, damping.astype(dtype))
+        quick_step, is_accurate = _Float32Solver(system, start, damping.astype(dtype)).solve()
         step = _when(is_accurate, lambda: quick_step, in_widest_precision)
     step = _add(start, step)
     return [step[index] for index in range(len(problem.basis.parts.params))]

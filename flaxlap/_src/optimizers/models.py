@@ -70,6 +70,7 @@ def key_of(path: Path) -> Key:
 
 
 def by_key(tree: Any) -> dict[Key, Any]:
+    """The leaves of a pytree, by the keys of their paths."""
     return dict(zip(map(key_of, leaf_paths(tree)), jax.tree.leaves(tree)))
 
 
@@ -100,8 +101,9 @@ def for_each_term(fn: Any, name: str, value: Any) -> list[Any]:
 
 
 def working_dtype(*arrays: jax.typing.ArrayLike | np.dtype) -> np.dtype:
-    """Their common type, with at least 32 bits."""
-    return np.result_type(*(np.float32 if t.itemsize < 4 else t for t in map(jnp.result_type, arrays)))
+    """The common dtype of the arrays, with at least 32 bits."""
+    dtypes = [jnp.result_type(array) for array in arrays]
+    return np.result_type(*(np.float32 if dtype.itemsize < 4 else dtype for dtype in dtypes))
 
 
 @jax.tree_util.register_dataclass
@@ -113,7 +115,7 @@ class Parts:
     rest: list[jax.Array]
     is_module: bool = dataclasses.field(metadata=dict(static=True))
     structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata=dict(static=True))
-    # For each leaf: its path, and its role or else the leaf itself.
+    # Each leaf has its path here, with its role if it is an array, and else with the leaf itself.
     leaves: tuple[tuple[Path, object], ...] = dataclasses.field(metadata=dict(static=True))
     # The fields above are the key of a compiled step, and by themselves would take the leaf 1 for True.
     leaf_types: tuple[type, ...] = dataclasses.field(metadata=dict(static=True))
@@ -127,6 +129,7 @@ class Parts:
         return tuple(path for path, role in self.leaves if role is not _Role.PARAMETER)
 
     def _tree(self, params: Sequence[Any], rest: Sequence[Any], static: Callable[[object], object]) -> Any:
+        """Puts these arrays in the places of the model's own, and `static(leaf)` in any other leaf's."""
         arrays = {_Role.PARAMETER: iter(params), _Role.REST: iter(rest)}
         leaves = [next(arrays[x]) if isinstance(x, _Role) else static(x) for _, x in self.leaves]
         return jax.tree.unflatten(self.structure, leaves)
@@ -163,52 +166,74 @@ class Parts:
 
 
 def _role_of(leaf: object) -> object:
+    """The role of an array or an inexact number. Any other leaf is static, and stands for itself."""
     if isinstance(leaf, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)):
         return _Role.PARAMETER if jnp.issubdtype(leaf.dtype, jnp.inexact) else _Role.REST
     return _Role.PARAMETER if isinstance(leaf, (float, complex)) else leaf
 
 
+def _flatten_module(module: Any, wrt: Any) -> tuple[Any, list[Path], list[object]]:
+    """A module as a pytree of arrays, with the path and the role of each leaf."""
+    nnx = sys.modules["flax.nnx"]
+    wrt = nnx.Param if wrt is None else wrt
+    tree = nnx.split(versions.with_plain_variables(module), wrt, ..., graph=True)
+    _, trained, others = tree
+    trained_paths, other_paths = leaf_paths(trained), leaf_paths(others)
+    if not trained_paths:
+        raise errors.ArgumentValueError(
+            f"`wrt={wrt!r}` selects no variable of the model at {errors.source_line()}. Widen the filter."
+        )
+    for keys, variable in jax.tree.leaves_with_path(trained, is_variable):
+        held = jax.tree.leaves(variable)
+        if len(held) > 1 or any(_role_of(leaf) is not _Role.PARAMETER for leaf in held):
+            raise errors.ArgumentTypeError(
+                f"Each parameter must be one real or complex array, and {show(_as_path(keys))} is not, at "
+                f"{errors.source_line()}. Hold it in another kind of variable."
+            )
+    roles: list[object] = [_Role.PARAMETER] * len(trained_paths)
+    roles += [_Role.REST] * len(other_paths)
+    return tree, trained_paths + other_paths, roles
+
+
+def _roles_in_pytree(tree: Any, wrt: Any) -> list[object]:
+    roles = [_role_of(leaf) for leaf in jax.tree.leaves(tree)]
+    if not any(role is _Role.PARAMETER for role in roles):
+        raise errors.ArgumentTypeError(
+            f"The {type(tree).__name__} given as parameters at {errors.source_line()} holds no real or "
+            "complex array. Pass an `nnx.Module`, or a pytree of parameters."
+        )
+    if wrt is not None:
+        raise errors.ArgumentTypeError(
+            f"`wrt` at {errors.source_line()} filters an `nnx.Module` only. Pass just the parameters to "
+            "train, and let `fn` close over the others."
+        )
+    return roles
+
+
 def split(model: Any, wrt: Any = None) -> Parts:
     """The parameters are a module's variables that `wrt` selects, or a pytree's floating-point leaves."""
-    roles: list[object]
-    if is_module := _is_nnx(model, "Module"):
-        nnx = sys.modules["flax.nnx"]
-        wrt = nnx.Param if wrt is None else wrt
-        tree = _, trained, others = nnx.split(versions.with_plain_variables(model), wrt, ..., graph=True)
-        own, other = leaf_paths(trained), leaf_paths(others)
-        paths, roles = own + other, [*[_Role.PARAMETER] * len(own), *[_Role.REST] * len(other)]
-        if not own:
-            raise errors.ArgumentValueError(
-                f"`wrt={wrt!r}` selects no variable of the model at {errors.source_line()}. Widen the filter."
-            )
-        for keys, variable in jax.tree.leaves_with_path(trained, is_variable):
-            path, held = _as_path(keys), jax.tree.leaves(variable)
-            if len(held) > 1 or any(_role_of(leaf) is not _Role.PARAMETER for leaf in held):
-                raise errors.ArgumentTypeError(
-                    f"Each parameter must be one real or complex array, and {show(path)} is not, at "
-                    f"{errors.source_line()}. Hold it in another kind of variable."
-                )
+    is_module = _is_nnx(model, "Module")
+    if is_module:
+        tree, paths, roles = _flatten_module(model, wrt)
     else:
-        tree, paths, roles = model, leaf_paths(model), [*map(_role_of, jax.tree.leaves(model))]
-        if not any(role is _Role.PARAMETER for role in roles):
-            raise errors.ArgumentTypeError(
-                f"The {type(model).__name__} given as parameters at {errors.source_line()} holds no real or "
-                "complex array. Pass an `nnx.Module`, or a pytree of parameters."
-            )
-        if wrt is not None:
-            raise errors.ArgumentTypeError(
-                f"`wrt` at {errors.source_line()} filters an `nnx.Module` only. Pass just the parameters to "
-                "train, and let `fn` close over the others."
-            )
+        tree, paths, roles = model, leaf_paths(model), _roles_in_pytree(model, wrt)
     leaves, structure = jax.tree.flatten(tree)
-    params, rest = ([x for x, own in zip(leaves, roles) if own is role] for role in _Role)
-    return Parts(params, rest, is_module, structure, tuple(zip(paths, roles)), tuple(map(type, roles)))
+    return Parts(
+        params=[leaf for leaf, role in zip(leaves, roles) if role is _Role.PARAMETER],
+        rest=[leaf for leaf, role in zip(leaves, roles) if role is _Role.REST],
+        is_module=is_module,
+        structure=structure,
+        leaves=tuple(zip(paths, roles)),
+        leaf_types=tuple(map(type, roles)),
+    )
 
 
 def real_vector(arrays: Sequence[jax.Array]) -> jax.Array:
     """All the real parts, and then the imaginary parts of the complex arrays."""
-    parts = [y.real.ravel() for y in arrays] + [y.imag.ravel() for y in arrays if jnp.iscomplexobj(y)]
-    return jnp.concatenate(parts, dtype=functools.reduce(jnp.promote_types, (y.dtype for y in parts)))
+    pieces = [y.real.ravel() for y in arrays]
+    pieces += [y.imag.ravel() for y in arrays if jnp.iscomplexobj(y)]
+    dtype = functools.reduce(jnp.promote_types, [piece.dtype for piece in pieces])
+    return jnp.concatenate(pieces, dtype=dtype)
 
 
 def trace(fn: SampleFunction | None, parts: Parts, sample: Any) -> tuple[versions.Jaxpr, Any]:
@@ -232,5 +257,6 @@ def trace(fn: SampleFunction | None, parts: Parts, sample: Any) -> tuple[version
             )
         return real_vector(inexact)
 
-    with presets.as_full_precision():  # a program for each platform would hide the layers
+    # Any other precision would give a program for each platform, which hides the layers.
+    with presets.as_full_precision():
         return programs.without_local_references(jax.make_jaxpr(real_outputs)(parts, sample)), shapes[0]

@@ -16,15 +16,19 @@ from flaxlap._src.optimizers.models import Parts, SampleFunction
 _NUMBERS_IN_A_CHUNK = 1 << 26
 
 
-def _scalar(name: str, value: jax.typing.ArrayLike, least: float, wanted: str) -> jax.Array:
-    fits = isinstance(value, (numbers.Real, np.ndarray, jax.Array)) and jnp.ndim(value) == 0
-    fits = fits and not jnp.iscomplexobj(value)
-    if not fits or not (isinstance(value, jax.core.Tracer) or least <= np.asarray(value) < np.inf):
+def _checked_scalar(name: str, value: jax.typing.ArrayLike, least: float, wanted: str) -> jax.Array:
+    """Raises unless the argument called `name` is one real number, finite and in range if it is known."""
+    is_number = isinstance(value, (numbers.Real, np.ndarray, jax.Array))
+    is_valid = is_number and jnp.ndim(value) == 0 and not jnp.iscomplexobj(value)
+    if is_valid and not isinstance(value, jax.core.Tracer):
+        is_valid = bool(least <= np.asarray(value) < np.inf)
+    if not is_valid:
         raise errors.ArgumentValueError(f"`{name}` is {value!r} at {errors.source_line()}. Pass {wanted}.")
     return jnp.asarray(value)
 
 
 def _checked_weights(weights: Any, batch: Any) -> jax.Array | None:
+    """Raises unless one term's `sample_weights` suit its batch."""
     size = batches.size_of(batch)
     if weights is None:
         return None
@@ -48,16 +52,20 @@ def _checked_weights(weights: Any, batch: Any) -> jax.Array | None:
 
 
 def _start(parts: Parts, previous: Any, momentum: jax.Array) -> Step:
-    given, start = models.by_key(previous), {}
-    for i, (path, param) in enumerate(zip(parts.paths, parts.params)):
-        last, name = given.get(models.key_of(path)), models.show(path)
-        if last is None or jnp.shape(last) != param.shape or jnp.iscomplexobj(last) > jnp.iscomplexobj(param):
+    """The step that the damping pulls towards, which is momentum * previous."""
+    given = models.by_key(previous)
+    start = {}
+    for index, (path, param) in enumerate(zip(parts.paths, parts.params)):
+        last = given.get(models.key_of(path))
+        has_shape = last is not None and jnp.shape(last) == param.shape
+        if not has_shape or (jnp.iscomplexobj(last) and not jnp.iscomplexobj(param)):
+            name = models.show(path)
             raise errors.ArgumentValueError(
                 f"`previous` does not match the parameters at {name}, at {errors.source_line()}. Pass what "
                 "the last call returned, or None at first."
             )
         dtype = models.working_dtype(param)
-        start[i] = momentum.astype(dtype) * jnp.asarray(last, dtype)
+        start[index] = momentum.astype(dtype) * jnp.asarray(last, dtype)
     return start
 
 
@@ -112,21 +120,25 @@ def natural_gradient(
         3.000
     """
     fns = models.functions_of(fn)
-    batch, targets = models.for_each_term(fn, "batch", batch), models.for_each_term(fn, "targets", targets)
-    damping = _scalar("damping", damping, 0, "a finite number that is not negative, such as 1e-3")
-    momentum = _scalar("momentum", momentum, -np.finfo(float).max, "a finite number, such as 0.9")
-    weights = [*map(_checked_weights, models.for_each_term(fn, "sample_weights", sample_weights), batch)]
+    term_batches = models.for_each_term(fn, "batch", batch)
+    term_targets = models.for_each_term(fn, "targets", targets)
+    term_weights = models.for_each_term(fn, "sample_weights", sample_weights)
+    term_weights = list(map(_checked_weights, term_weights, term_batches))
+    damping = _checked_scalar("damping", damping, 0, "a finite number that is not negative, such as 1e-3")
+    momentum = _checked_scalar("momentum", momentum, -np.finfo(float).max, "a finite number, such as 0.9")
     memory_limit = terms.checked_limit(memory_limit)
     parts = jax.tree.map(jnp.asarray, models.split(params))
     start = None if previous is None else _start(parts, previous, momentum)
 
     def solve(shared: Any, data: Any, axis: batches.AxisName) -> list[jax.Array]:
-        own, start, damping = shared
-        own, data = batches.localizer((own, data), axis)((own, data))
-        residuals = [terms.trace_residual(fn, own, *arrays) for fn, *arrays in zip(fns, *data)]
+        parts, start, damping = shared
+        local_parts, data = batches.localizer((parts, data), axis)((parts, data))
+        residuals = []
+        for term_fn, batch, targets, weights in zip(fns, *data):
+            residuals.append(terms.trace_residual(term_fn, local_parts, batch, targets, weights))
         with jax.default_matmul_precision("highest"):
             problem = terms.set_up(
-                own,
+                local_parts,
                 residuals,
                 center=center,
                 axis=axis,
@@ -135,12 +147,15 @@ def natural_gradient(
             )
             return least_squares.solve(problem, start, damping)
 
-    steps = batches.over_devices(solve, (parts, start, damping), (batch, targets, weights), axis_name)
+    data = term_batches, term_targets, term_weights
+    steps = batches.over_devices(solve, (parts, start, damping), data, axis_name)
     steps = [step.astype(param.dtype) for step, param in zip(steps, parts.params)]
-    sound = jnp.stack([damping >= 0, damping < np.inf, *(jnp.isfinite(step).all() for step in steps)]).all()
-    if not isinstance(sound, jax.core.Tracer) and not sound:
+    is_sound = (damping >= 0) & (damping < np.inf)
+    for step in steps:
+        is_sound &= jnp.isfinite(step).all()
+    if not isinstance(is_sound, jax.core.Tracer) and not is_sound:
         raise errors.ArgumentValueError(
             f"The system of `natural_gradient` at {errors.source_line()} is not finite. Check `fn`, its "
             "derivative and the targets, and give a bad sample a weight of zero in `sample_weights`."
         )
-    return parts.as_update([jnp.where(sound, step, 0) for step in steps])
+    return parts.as_update([jnp.where(is_sound, step, 0) for step in steps])

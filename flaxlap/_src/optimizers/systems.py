@@ -5,7 +5,8 @@ In either space the step is `to_step((matrix + damping)^-1 right_side)`, for the
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,10 +15,11 @@ import numpy as np
 from jax import lax
 
 from flaxlap._src.optimizers import batches, gram
-from flaxlap._src.optimizers.jacobians import Jacobian, Step
+from flaxlap._src.optimizers.jacobians import Step
 from flaxlap._src.optimizers.terms import Chunk, Problem, Term
 
-Targets = Sequence[jax.Array | None]  # for each term, [chunk, sample, output], or None for the term's own
+# Each term has an array [chunk, sample, output], or None, which stands for the term's own targets.
+Targets = Sequence[jax.Array | None]
 
 
 class System(abc.ABC):
@@ -40,117 +42,156 @@ class System(abc.ABC):
     def to_step(self, solution: jax.Array) -> Step:
         """The step that a solution of the system stands for."""
 
-    def _left_over(self, chunk: Chunk, start: Step | None, targets: jax.Array | None = None) -> jax.Array:
+    @abc.abstractmethod
+    def curvature(self, step: Step) -> jax.Array:
+        """v^T matrix v, for the v that stands for `step`. It comes from J, without the matrix's rounding."""
+
+    def _chunk_left_over(self, start: Step | None, chunk: Chunk, targets: jax.Array | None) -> jax.Array:
         left_over = (chunk.targets if targets is None else targets).astype(self.dtype)
         return left_over if start is None else left_over - self._basis.times(chunk.jacobian, start)
 
-    def left_over(self, start: Step | None, targets: Targets | None = None) -> list[jax.Array]:
-        """targets - J start on this device, as [chunk, sample, output] for each term."""
+    def _terms_with(self, targets: Targets | None) -> Iterator[tuple[Term, jax.Array | None]]:
         terms = self.problem.terms
-        of_chunk = lambda chunk, own: self._left_over(chunk, start, own)
-        return [term.map(of_chunk, own) for term, own in zip(terms, targets or [None] * len(terms))]
+        return zip(terms, targets or [None] * len(terms))
+
+    def left_over(self, start: Step | None, targets: Targets | None = None) -> list[jax.Array]:
+        """Computes targets - J start on this device, as an array [chunk, sample, output] for each term."""
+        of_chunk = functools.partial(self._chunk_left_over, start)
+        return [term.map(of_chunk, term_targets) for term, term_targets in self._terms_with(targets)]
 
 
 class _InParameterSpace(System):
+    """The matrix is J^T J, and the solution is the step itself."""
+
     def __init__(self, problem: Problem, dtype: np.dtype, start: Step | None) -> None:
         super().__init__(problem, dtype)
 
         def normal_equations(chunk: Chunk) -> tuple[jax.Array, jax.Array]:
             transposed = chunk.jacobian.columns.reshape(chunk.targets.size, -1).T
             matrix = gram.symmetric([[transposed[None, :, None]]], dtype, may_cut=True)
-            return matrix, self._right_side(chunk, start)
+            return matrix, self._chunk_right_side(start, chunk, None)
 
         matrices, right_sides = zip(*(term.sum(normal_equations) for term in problem.terms))
         self.matrix, self.first_right_side = batches.total((sum(matrices), sum(right_sides)), problem.axis)
         self.squares = jnp.diag(self.matrix)
 
-    def _right_side(self, chunk: Chunk, start: Step | None, targets: jax.Array | None = None) -> jax.Array:
-        return self._basis.columns_transposed_times(chunk.jacobian, self._left_over(chunk, start, targets))
+    def _chunk_right_side(self, start: Step | None, chunk: Chunk, targets: jax.Array | None) -> jax.Array:
+        left_over = self._chunk_left_over(start, chunk, targets)
+        return self._basis.columns_transposed_times(chunk.jacobian, left_over)
 
     def right_side(self, start: Step | None, targets: Targets | None = None) -> jax.Array:
-        terms = self.problem.terms
-        of_chunk = lambda chunk, own: self._right_side(chunk, start, own)
-        right_sides = [term.sum(of_chunk, own) for term, own in zip(terms, targets or [None] * len(terms))]
+        of_chunk = functools.partial(self._chunk_right_side, start)
+        right_sides = [term.sum(of_chunk, term_targets) for term, term_targets in self._terms_with(targets)]
         return batches.total(sum(right_sides), self.problem.axis)
 
     def to_step(self, solution: jax.Array) -> Step:
         return self._basis.from_vector(solution)
 
+    def curvature(self, step: Step) -> jax.Array:
+        def of_chunk(chunk: Chunk) -> jax.Array:
+            return jnp.sum(self._basis.times(chunk.jacobian, step) ** 2)
+
+        return batches.total(sum(term.sum(of_chunk) for term in self.problem.terms), self.problem.axis)
+
+
+def _plus_diagonal(matrix: jax.Array, diagonal: jax.Array) -> jax.Array:
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), matrix + diagonal, matrix)
+
+
+def _typical(squares: jax.Array) -> jax.Array:
+    """The geometric mean of the positive entries. A few walkers next to a node would rule a plain mean."""
+    is_positive = squares > 0
+    logarithms = jnp.log(jnp.where(is_positive, lax.stop_gradient(squares), 1))
+    return jnp.where(is_positive.any(), jnp.exp(logarithms.mean(where=is_positive)), 0)
+
 
 class _InSampleSpace(System):
-    """The system's rows are ordered by term, chunk, device, sample and output."""
+    """The matrix is J J^T. Its lines are ordered by term, chunk, device, sample and output."""
 
     def __init__(self, problem: Problem, dtype: np.dtype, start: Step | None) -> None:
         super().__init__(problem, dtype)
-        terms = problem.terms
-        blocks = {}
-        for i, term in enumerate(terms):
-            for j, other in enumerate(terms[: i + 1]):
-                blocks[i, j] = self._block(term, other)
-                blocks.setdefault((j, i), blocks[i, j].T)
-        matrix = jnp.block([[blocks[i, j] for j in range(len(terms))] for i in range(len(terms))])
-        weights = [self._everywhere(term.weights).ravel().astype(dtype) for term in terms]
-        # Padding and samples of weight zero have empty rows. A diagonal entry keeps their solution at zero.
-        is_empty = jnp.concatenate([jnp.repeat(w == 0, term.outputs) for w, term in zip(weights, terms)])
-        typical = jnp.diag(matrix).mean()
-        filling = jnp.where(is_empty, typical, 0)
+        matrix = self._gram_matrix()
+        is_empty, constants = [], []
+        for term in problem.terms:
+            weights = self._gathered(term.weights).ravel().astype(dtype)
+            is_empty.append(jnp.repeat(weights == 0, term.outputs))
+            constants.append(jnp.kron(weights[:, None], jnp.eye(term.outputs, dtype=dtype)))
+        # Padding and samples of weight zero have empty lines. A diagonal entry keeps their solution at zero.
+        typical = _typical(jnp.diag(matrix))
+        filling = jnp.where(jnp.concatenate(is_empty), typical, 0)
         self.squares = jnp.diag(matrix) + filling
         self._constants = None
         if problem.center:
             # These orthonormal columns are the constants, one for each output of each term.
-            columns = [jnp.kron(w[:, None], jnp.eye(t.outputs, dtype=dtype)) for w, t in zip(weights, terms)]
-            self._constants = jax.scipy.linalg.block_diag(*columns)
+            self._constants = jax.scipy.linalg.block_diag(*constants)
             matrix = self._centred(self._centred(matrix).T)
             # The solution has no part along them, so they may have any eigenvalue but 0.
             matrix += typical * self._constants @ self._constants.T
-        self.matrix = matrix + jnp.diag(filling)
+        self.matrix = _plus_diagonal(matrix, filling)
         self.first_right_side = self.right_side(start)
 
-    def _everywhere(self, x: Any, along: int = 1) -> Any:
+    def _gathered(self, x: Any, along: int = 1) -> Any:
+        """Joins the arrays of all devices along an axis."""
         axis = self.problem.axis
         return x if axis is None else lax.all_gather(x, axis, axis=along, tiled=True)
 
     def _centred(self, x: jax.Array) -> jax.Array:
+        """Removes the part of each column that lies along the constants."""
         return x if self._constants is None else x - self._constants @ (self._constants.T @ x)
 
-    def _block(self, term: Term, other: Term) -> jax.Array:
-        """The products of one term's rows with another's, on all devices."""
+    def _gram_matrix(self) -> jax.Array:
+        terms = self.problem.terms
+        blocks: list[list[Any]] = [[None] * len(terms) for _ in terms]
+        for i, term in enumerate(terms):
+            blocks[i][i] = self._block(term, term)
+            for j in range(i):
+                blocks[i][j] = self._block(term, terms[j])
+                blocks[j][i] = blocks[i][j].T
+        return jnp.block(blocks)
 
-        def of_pair(own: Chunk, theirs: Chunk) -> jax.Array:
-            kernels = sorted(own.jacobian.factored.keys() & theirs.jacobian.factored.keys())
-            left, may_cut = own.jacobian.as_factors(kernels), term.may_cut and other.may_cut
-            if own is theirs and batches.device_count(self.problem.axis) == 1:
-                return gram.symmetric(left, self.dtype, may_cut)
-            columns, factored = theirs.jacobian
-            gathered = Jacobian(self._everywhere(columns, 0), self._everywhere(factored))
-            return gram.between(left, gathered.as_factors(kernels), self.dtype, may_cut)
+    def _block(self, left_term: Term, right_term: Term) -> jax.Array:
+        """The products of one term's lines with another's, on all devices."""
+        may_cut = left_term.may_cut and right_term.may_cut
 
-        pairs = term.map_pairs(other, of_pair)  # [own chunk, other's chunk, own row, other's row]
-        block = self._everywhere(pairs.swapaxes(1, 2))
+        def of_pair(left: Chunk, right: Chunk) -> jax.Array:
+            kernels = sorted(left.jacobian.factored.keys() & right.jacobian.factored.keys())
+            left_matrix = left.jacobian.as_matrix(kernels)
+            if left is right and batches.device_count(self.problem.axis) == 1:
+                return gram.symmetric(left_matrix, self.dtype, may_cut)
+            right_matrix = self._gathered(right.jacobian.as_matrix(kernels))
+            return gram.between(left_matrix, right_matrix, self.dtype, may_cut)
+
+        pairs = left_term.map_pairs(right_term, of_pair)  # [left chunk, right chunk, left line, right line]
+        block = self._gathered(pairs.swapaxes(1, 2))
         block = block.reshape(block.shape[0] * block.shape[1], -1)
-        if other is term and len(pairs) > 1:
+        if left_term is right_term and len(pairs) > 1:
             return jnp.tril(block) + jnp.tril(block, -1).T
         return block
 
     def right_side(self, start: Step | None, targets: Targets | None = None) -> jax.Array:
-        left_over = [self._everywhere(own).ravel() for own in self.left_over(start, targets)]
+        left_over = [self._gathered(x).ravel() for x in self.left_over(start, targets)]
         return self._centred(jnp.concatenate(left_over))
 
     def to_step(self, solution: jax.Array) -> Step:
-        axis, remaining = self.problem.axis, self._centred(solution)
+        axis = self.problem.axis
         devices = batches.device_count(axis)
+        device = 0 if axis is None else lax.axis_index(axis)
+        remaining = self._centred(solution)
         step: Step = {}
         for term in self.problem.terms:
-            own, remaining = jnp.split(remaining, [term.weights.size * devices * term.outputs])
-            own = own.reshape(len(term.weights), devices, -1, term.outputs)
-            own = own[:, 0 if axis is None else lax.axis_index(axis)]
-            pulled = term.sum(lambda chunk, v: self._basis.transposed_times(chunk.jacobian, v), own)
-            for index, part in pulled.items():
+            of_term, remaining = jnp.split(remaining, [term.weights.size * devices * term.outputs])
+            on_device = of_term.reshape(len(term.weights), devices, -1, term.outputs)[:, device]
+            term_step = term.sum(lambda chunk, v: self._basis.transposed_times(chunk.jacobian, v), on_device)
+            for index, part in term_step.items():
                 step[index] = step[index] + part if index in step else part
         return batches.total(step, axis)
 
+    def curvature(self, step: Step) -> jax.Array:
+        return jnp.stack([jnp.sum(abs(x) ** 2) for x in step.values()]).sum()
+
 
 def normal_equations(problem: Problem, dtype: np.dtype, start: Step | None = None) -> System:
+    """Builds the Gram matrix of the space that the problem has chosen."""
     return (_InSampleSpace if problem.by_samples else _InParameterSpace)(problem, dtype, start)
 
 
@@ -161,10 +202,14 @@ def frobenius_norm(matrix: jax.Array) -> jax.Array:
 
 
 def factor(system: System, damping: jax.Array) -> jax.Array:
-    """The Cholesky factor of the damped matrix, or NaNs if rounding has made that indefinite."""
-    damped = system.matrix + jnp.diag(jnp.full_like(system.squares, damping))
-    return lax.linalg.cholesky(damped, symmetrize_input=False)
+    """The upper Cholesky factor of the damped matrix, or NaNs if rounding has made that indefinite.
+
+    LAPACK stores a matrix by columns and XLA by rows, so the transposes here and in `solve` save copies.
+    """
+    damped = _plus_diagonal(system.matrix, damping)
+    return lax.linalg.cholesky(damped.T, symmetrize_input=False).T
 
 
 def solve(cholesky: jax.Array, right_side: jax.Array) -> jax.Array:
-    return jax.scipy.linalg.cho_solve((cholesky, True), right_side)
+    """Solves the damped system, given what `factor` returned."""
+    return jax.scipy.linalg.cho_solve((cholesky.T, True), right_side)
