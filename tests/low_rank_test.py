@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import flaxlap
+from flaxlap._src.passes import widths
+from flaxlap._src.transform import tracing
 from tests.oracle import assert_close, assert_matches_oracle, nested_autodiff, normal
 
 
@@ -59,6 +61,32 @@ def test_a_jacobian_that_is_narrower_than_the_rank_stays_so():
     x = normal(2, 12, 2)
     assert flaxlap.explain(fn, x, weights=flaxlap.LowRank(factor)).rows[-1].width == 2
     assert_matches_oracle(fn, x, weights=flaxlap.LowRank(factor), matrix=factor @ factor.T)
+
+
+def _tree_of_pairs(r):
+    h = jnp.tanh(r @ normal(1, 2, 8))
+    while len(h) > 1:
+        h = jnp.tanh((h[::2] - h[1::2]) @ normal(2, 8, 8))
+    return h
+
+
+def _layers_in_a_loop(r):
+    layer = lambda h, kernel: (jnp.tanh(h @ kernel), None)
+    return jax.lax.scan(layer, r.ravel().reshape(16, 2) @ normal(1, 2, 8), normal(2, 3, 8, 8))[0]
+
+
+@pytest.mark.parametrize(("fn", "passes"), [(_tree_of_pairs, 2), (_layers_in_a_loop, 1)])
+def test_the_plan_chooses_the_directions(monkeypatch, fn, passes):
+    events = []
+
+    def recorded(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: events.append(name) or original(*args))
+
+    recorded(widths, "mean_width")
+    recorded(tracing.Program, "on_jets")
+    jax.eval_shape(flaxlap.forward_laplacian(fn, weights=flaxlap.LowRank(normal(0, 32, 3))), normal(3, 16, 2))
+    assert events == ["mean_width", *["on_jets"] * passes]
 
 
 def test_effects_happen_once():

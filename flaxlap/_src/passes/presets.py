@@ -81,10 +81,8 @@ def _may_multiply_later(eqn: versions.Equation) -> bool:
 def _with_settled(jaxpr: versions.Jaxpr, on_tensor_cores: bool) -> versions.Jaxpr:
     """Settles all presets of the jaxpr, and those of the derivative rules that will be traced from it."""
     user_default = _settings.get().user_default
-    needs_change = (
-        _is_preset(user_default)
-        or holds_any(jaxpr)
-        or any(_may_multiply_later(eqn) for eqn in programs.equations(jaxpr))
+    needs_change = _is_preset(user_default) or any(
+        _has_preset(eqn) or _may_multiply_later(eqn) for eqn in programs.equations(jaxpr)
     )
     if not needs_change:
         return jaxpr

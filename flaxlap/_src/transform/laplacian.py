@@ -56,7 +56,7 @@ def evaluate(call: UserCall, weights: Any, kernels: str, journal: list[Step] | N
     def outputs_of(program: Program) -> bases.Outputs:
         context, is_pure = Context(LaplacianAlgebra(metric), kernels, journal), not program.jaxpr.effects
         if is_pure and isinstance(metric, Factored):
-            return bases.along_columns(program, inputs, metric.factor, context)
+            return bases.under_low_rank(program, inputs, metric.factor, context)
         if is_pure and isinstance(weights, _weights.BlockDiagonal) and metric.size:
             return bases.under_blocks(program, inputs, _weights.blocks_of(weights, x), context)
         return bases.along_inputs(program, inputs, context)

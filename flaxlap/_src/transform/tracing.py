@@ -83,16 +83,21 @@ class Program:
     tree: jax.tree_util.PyTreeDef  # of the value
     constants: Sequence[jax.Array] = ()  # its leading arguments
     aux: Sequence[Operand] = ()  # from the last run
+    _planner: pipeline.Planner | None = None
+
+    def planner(self, context: Context) -> pipeline.Planner:
+        """The passes read the program only once, however many sets of directions it is run along."""
+        if self._planner is None:
+            seed_count = len(self.jaxpr.in_avals) - len(self.constants)
+            fixed = [*self.constants, *[None] * seed_count]
+            wanted = [i < self.tree.num_leaves for i in range(len(self.jaxpr.out_avals))]
+            self._planner = pipeline.Planner(self.jaxpr, fixed, context, wanted)
+        return self._planner
 
     def on_jets(self, seeds: Sequence[JetArray], context: Context) -> list[Operand]:
         """The leaves of the value."""
         count = self.tree.num_leaves
-        outputs = pipeline.run(
-            self.jaxpr,
-            [*self.constants, *seeds],
-            context,
-            [i < count for i in range(len(self.jaxpr.out_avals))],
-        )
+        outputs = self.planner(context).run(seeds, context)
         self.aux = outputs[count:]
         # Raises on a platform that has no kernels, even if the function needs none.
         native = lambda y: (
