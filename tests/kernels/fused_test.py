@@ -12,9 +12,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from flaxlap._src.kernels.elementwise import elementwise
-from flaxlap._src.kernels.fused import fused, gradients
+from flaxlap._src.kernels.fused import fused, gradients, sample_graph
 from flaxlap._src.kernels.fused.compiled import Compiled
-from flaxlap._src.kernels.fused.rows import Layout
+from flaxlap._src.kernels.fused.rows import SampleLayout
 from flaxlap._src.kernels.fused.strided import Strided
 from tests.kernels import cases, programs
 
@@ -196,9 +196,20 @@ def test_constants_that_look_alike_stay_apart():
 def test_programs_that_read_different_operands_have_different_fingerprints():
     def fingerprint(read):
         jaxpr = jax.make_jaxpr(lambda *xs: [jnp.sin(xs[read])])(np.ones(3), np.ones(3))
-        return Compiled(jaxpr, [Layout((3,), True)] * 2, [Layout((3,), True)]).fingerprint
+        layout = SampleLayout((3,), batched=True)
+        return Compiled(sample_graph.from_jaxpr(jaxpr), [layout] * 2, [layout]).fingerprint
 
     assert fingerprint(0) == fingerprint(0) != fingerprint(1)
+
+
+@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
+def test_backward_pass_reads_saved_values_wherever_the_forward_pass_was_traced(kind):
+    p, x = arrays()
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (kind,))) if kind else contextlib.nullcontext():
+        jaxpr = jax.make_jaxpr(lambda p, x: jax.nn.relu(network(p, x)))(p, x)
+    function = sample_graph.SampleFunction(sample_graph.from_jaxpr(jaxpr))
+    steps = lambda saved: {node.name for node in function.backward((0, 1), (0,), saved).nodes}
+    assert {"sin", "tanh"} <= steps([]) and {"sin", "tanh"}.isdisjoint(steps(function.costly_values))
 
 
 def test_leaks_no_tracer():

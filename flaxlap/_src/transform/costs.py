@@ -9,7 +9,7 @@ import jax
 
 from flaxlap._src import programs, versions
 from flaxlap._src.ir import families
-from flaxlap._src.kernels.runtime.op import kernel_p
+from flaxlap._src.kernels.runtime.op import kernel_p, obstacle
 
 # These primitives are counted as writing nothing.
 _VIEWS = ("broadcast_in_dim", "optimization_barrier", "reshape", "squeeze", "stop_gradient")
@@ -66,8 +66,8 @@ def _count_kernel(costs: dict[str, Cost], eqn: versions.Equation, scope: str, re
     """Records which kernel a call uses, and counts the operations of its reference in plain JAX."""
     site = eqn.params["site"]
     avals = [var.aval for var in eqn.invars]
-    obstacle = site.obstacle(_platform(), avals)
-    kernel = f"XLA for {site.op.name} ({obstacle})" if obstacle else site.op.name
+    reason = obstacle(site.kernels, avals, site, _platform())
+    kernel = f"XLA for {site.op.name} ({reason})" if reason else site.op.name
     costs[scope].kernels.add(kernel)
     # The kernel of a whole network holds the steps of its layers, each under a scope of its own.
     reference = jax.make_jaxpr(site.reference)(*avals)

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxlap._src.algebra.support import Shape
-from flaxlap._src.kernels import elementwise_backward
-from flaxlap._src.kernels.fused.gradients import Backward, by_parts
+from flaxlap._src.kernels.fused.gradients import by_parts
 from flaxlap._src.kernels.runtime.op import Op
 from flaxlap._src.kernels.runtime.weights import lowered
 
@@ -59,7 +58,7 @@ elementwise = Op(
     ("jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram", "offset", "prescale"),
     reference,
     accepts={"cpu": lambda shapes: "offset" not in shapes, "cuda": _fits_cuda},
-    derivative=by_parts(ROW_AXES, (1, 0), Backward(elementwise_backward.serves, elementwise_backward.pull)),
+    derivative=by_parts(ROW_AXES, (1, 0)),
     checks=[_shapes(36, diagonal=(5, 11)), _shapes(36, offset=(11, 1, 36)), _shapes(7, gram=(5, 11, 11))],
     admissible=lambda name, x: x > -1 if name == "keep" else x + x.mT if name == "gram" else x,
 )

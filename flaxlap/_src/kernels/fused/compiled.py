@@ -1,5 +1,6 @@
-"""A jaxpr compiled for the kernel, and the call that runs it."""
+"""A graph compiled for the kernel, and the call that runs it."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -9,14 +10,14 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from flaxlap._src import programs, versions
-from flaxlap._src.kernels.fused import jaxprs
-from flaxlap._src.kernels.fused.assembly import Program, assemble
-from flaxlap._src.kernels.fused.rows import Inexpressible, Layout
+from flaxlap._src.ir.graph import Graph
+from flaxlap._src.kernels.fused.assembly import Bytecode, assemble
+from flaxlap._src.kernels.fused.rows import SampleLayout, Untranslatable
+from flaxlap._src.kernels.fused.sample_graph import values_read
 from flaxlap._src.kernels.fused.schedule import schedule
-from flaxlap._src.kernels.fused.translation import translate
+from flaxlap._src.kernels.fused.translation import is_literal, translate
 from flaxlap._src.kernels.runtime import library
-from flaxlap._src.versions import Jaxpr
+from flaxlap._src.kernels.runtime.op import batch_shape
 
 _MOST_OWN_WEIGHTS = 64
 
@@ -24,61 +25,77 @@ library.register_early("fused")
 
 
 class Compiled:
-    """`jaxpr` is the work of one sample."""
+    """Compiles the graph of one sample when it is first needed, and runs it on a batch."""
 
-    def __init__(self, jaxpr: Jaxpr, operands: Sequence[Layout], results: Sequence[Layout]) -> None:
-        jaxpr, self._constants = versions.hoist_constants(jaxpr)
-        self._read, self._results = jaxprs.is_read(jaxpr), results
-        operands = [*(Layout(np.shape(x), False) for x in self._constants), *operands]
-        self._operands = list(itertools.compress(operands, self._read))
-        inputs = list(itertools.compress(jaxpr.jaxpr.invars, self._read))
-        self._jaxpr = programs.rewired(jaxpr, inputs, jaxpr.jaxpr.eqns, jaxpr.jaxpr.outvars)
+    def __init__(
+        self, graph: Graph, operands: Sequence[SampleLayout], results: Sequence[SampleLayout]
+    ) -> None:
+        # Literals become part of the bytecode, and larger constants become the kernel's first operands.
+        literals = {}
+        arrays = {}
+        for x, array in graph.constants.items():
+            if is_literal(x, graph.constants):
+                literals[x] = array
+            else:
+                arrays[x] = array
+        inputs = [*arrays, *graph.inputs]
+        layouts = [SampleLayout(x.shape, batched=False) for x in arrays] + list(operands)
+
+        read = values_read(graph)
+        self._is_read = [x in read for x in inputs]
+        self._constants = list(arrays.values())
+        self._operands = list(itertools.compress(layouts, self._is_read))
+        self._results = results
+        read_inputs = tuple(itertools.compress(inputs, self._is_read))
+        self._graph = dataclasses.replace(graph, inputs=read_inputs, constants=literals)
 
     @functools.cached_property
-    def _program(self) -> Program | str:
-        jaxpr, dtypes = self._jaxpr, {aval.dtype for aval in self._jaxpr.out_avals}
+    def _bytecode_or_refusal(self) -> Bytecode | str:
+        dtypes = {x.dtype for x in self._graph.outputs}
         if dtypes not in ({np.dtype("float32")}, {np.dtype("float64")}):
             return "dtype " + " and ".join(sorted(map(str, dtypes)))
-        if not all(isinstance(x.size, int) and x.size for x in [*self._operands, *self._results]):
-            return "an array that is empty or of unknown size"
-        arrays = dtypes.pop(), self._operands, self._results
+        for layout in [*self._operands, *self._results]:
+            if not isinstance(layout.size, int) or not layout.size:
+                return "an array that is empty or of unknown size"
+        (dtype,) = dtypes
         try:
-            return assemble(schedule(*translate(jaxpr, *arrays)), *arrays)
-        except Inexpressible as reason:
+            table, outputs = translate(self._graph, dtype, self._operands, self._results)
+            return assemble(schedule(table, outputs), dtype, self._operands, self._results)
+        except Untranslatable as reason:
             return str(reason)
 
     @property
     def refusal(self) -> str | None:
-        return self._program if isinstance(self._program, str) else None
+        """The reason why the kernel cannot run the graph, or None if it can."""
+        found = self._bytecode_or_refusal
+        return found if isinstance(found, str) else None
+
+    @property
+    def _bytecode(self) -> Bytecode:
+        found = self._bytecode_or_refusal
+        assert isinstance(found, Bytecode), found
+        return found
 
     @property
     def fingerprint(self) -> str:
-        """Differs between any two programs that may give different results for the same operands."""
-        assert isinstance(self._program, Program)
-        digest = hashlib.sha256(repr((self._read, self._operands, self._results)).encode())
-        for array in map(np.asarray, [*self._program, *self._constants]):
+        """A hash that differs between any two graphs that may give different results for equal operands."""
+        digest = hashlib.sha256(repr((self._is_read, self._operands, self._results)).encode())
+        for array in map(np.asarray, [*self._bytecode, *self._constants]):
             digest.update(f"{array.dtype} {array.shape}".encode())
             digest.update(array.tobytes())
         return digest.hexdigest()
 
     def __call__(self, batch_rank: int, *args: jax.Array) -> Sequence[jax.Array]:
-        assert isinstance(self._program, Program)
+        dtype = self._graph.outputs[0].dtype
         batch = batch_shape(args, batch_rank)
-        results = [
-            jax.ShapeDtypeStruct((batch if layout.batched else (1,) * batch_rank) + layout.shape, aval.dtype)
-            for aval, layout in zip(self._jaxpr.out_avals, self._results)
-        ]
-        call = jax.ffi.ffi_call(library.target("fused", "cpu"), results)
-        operands = itertools.compress([*self._constants, *args], self._read)
-        return call(*self._program, *(x.astype(results[0].dtype) for x in operands), operands="program")
-
-
-def batch_shape(arrays: Sequence[jax.Array | jax.core.ShapedArray], rank: int) -> tuple[int, ...]:
-    return jax.lax.broadcast_shapes(*(x.shape[:rank] for x in arrays))
-
-
-def is_shared(x: jax.Array | jax.core.ShapedArray, rank: int) -> bool:
-    return x.shape[:rank] == (1,) * rank
+        result_types = []
+        for layout in self._results:
+            leading = batch if layout.batched else (1,) * batch_rank
+            result_types.append(jax.ShapeDtypeStruct(leading + layout.shape, dtype))
+        operands = itertools.compress([*self._constants, *args], self._is_read)
+        call = jax.ffi.ffi_call(library.target("fused", "cpu"), result_types)
+        # The kernel holds truth values as floats too.
+        return call(*self._bytecode, *(x.astype(dtype) for x in operands), operands="program")
 
 
 def is_large_matrix(shape: Sequence[int]) -> bool:

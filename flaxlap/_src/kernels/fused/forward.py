@@ -1,81 +1,131 @@
-"""The op that runs a jaxpr on each sample of a batch."""
+"""The op that runs a function on each sample of a batch."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from flaxlap._src import meshes
-from flaxlap._src.kernels.fused import gradients, jaxprs
-from flaxlap._src.kernels.fused.compiled import Compiled, batch_shape, is_large_matrix, is_shared
-from flaxlap._src.kernels.fused.rows import Layout
-from flaxlap._src.kernels.runtime.op import Avals, Op, Pair, Site, Tangent, jvp_through, positional
+from flaxlap._src.ir.graph import Graph, Value
+from flaxlap._src.kernels.fused import gradients, sample_graph
+from flaxlap._src.kernels.fused.compiled import Compiled, is_large_matrix
+from flaxlap._src.kernels.fused.rows import SampleLayout
+from flaxlap._src.kernels.fused.sample_graph import SampleFunction
+from flaxlap._src.kernels.runtime.op import (
+    ArrayFunction,
+    Avals,
+    Op,
+    ResultsAndTangents,
+    Site,
+    Tangent,
+    any_shape,
+    batch_shape,
+    by_name,
+    is_shared,
+    jvp_through,
+    numbered_operands,
+    types_of,
+)
 from flaxlap._src.kernels.runtime.sharing import Work
-from flaxlap._src.versions import Jaxpr
+
+
+class Settled(NamedTuple):
+    """What a fused op becomes once it is known which operands the samples share."""
+
+    shared_work: Graph  # XLA runs this once, on the shared operands.
+    op: "Fused"  # It takes the results of that work, and then the other operands.
 
 
 class Fused(Op):
-    """Until it is lowered or differentiated, the op does not know which operands the samples share.
+    """Runs a function in the fused kernel.
 
-    It then rewrites itself: XLA does the work that is the same for all, and a settled op does the rest.
-    Before that, `shared` is a guess, which stands if there is only one sample. `unfused` is the same
-    function, but may call other ops.
+    Until it is lowered or differentiated, the op does not know which operands the samples share. It then
+    rewrites itself: XLA does the work that is the same for all, and a settled op does the rest.
     """
 
     def __init__(
         self,
-        jaxpr: Jaxpr,
+        function: SampleFunction,
         shared: tuple[bool, ...],
-        unfused: Callable[..., Sequence[jax.Array]] | None = None,
+        unfused: ArrayFunction | None = None,
+        reference: ArrayFunction | None = None,
     ) -> None:
-        names, reference = positional(functools.partial(jaxprs.evaluate, jaxpr), len(jaxpr.in_avals))
-        _, composition = positional(unfused or functools.partial(jaxprs.evaluate, jaxpr), len(names))
+        """Makes the op.
+
+        Args:
+            function: The work of one sample.
+            shared: Tells for each operand whether the samples share it. Unless the op is settled this is a
+                guess, which stands if there is only one sample.
+            unfused: The same function, but it may call other ops. A settled op has none.
+            reference: The same function, if that is to have other derivatives.
+        """
+        reference = reference or function
+        without_kernel = by_name(unfused or reference)
         super().__init__(
-            "fused", names, reference, {}, composition=lambda _, **operands: composition(**operands)
+            "fused",
+            numbered_operands(len(shared)),
+            by_name(reference),
+            accepts={"cpu": any_shape},
+            composition=lambda kernels, **operands: without_kernel(**operands),
         )
-        self.jaxpr, self.shared, self._is_settled = jaxpr, shared, unfused is None
-        self.settled = functools.cache(self._settled)
+        self.function = function
+        self.shared = shared
+        self._is_settled = unfused is None
+        self._settled: dict[tuple[bool, ...], Settled] = {}
 
-    def _settled(self, shared: tuple[bool, ...]) -> tuple[Jaxpr, "Fused", list[int]]:
-        common, rest, own = jaxprs.without_shared_work(self.jaxpr, shared)
-        return common, Fused(rest, (True,) * len(common.out_avals) + (False,) * len(own)), own
-
-    def inlined(self) -> Jaxpr:
-        return jaxprs.flattened(self.jaxpr, jaxprs.EVERYTHING)
+    def settled(self, shared: tuple[bool, ...]) -> Settled:
+        if shared not in self._settled:
+            shared_work, rest = self.function.split(shared)
+            shared_in_rest = (True,) * len(shared_work.outputs) + (False,) * shared.count(False)
+            self._settled[shared] = Settled(shared_work, Fused(SampleFunction(rest), shared_in_rest))
+        return self._settled[shared]
 
     @functools.cached_property
     def compiled(self) -> Compiled:
-        operands = [Layout(aval.shape, not shared) for aval, shared in zip(self.jaxpr.in_avals, self.shared)]
-        return Compiled(self.inlined(), operands, [Layout(aval.shape, True) for aval in self.jaxpr.out_avals])
+        graph = self.function.flat
+        operands = [SampleLayout(x.shape, batched=not shared) for x, shared in zip(graph.inputs, self.shared)]
+        results = [SampleLayout(x.shape, batched=True) for x in graph.outputs]
+        return Compiled(graph, operands, results)
 
     @property
     def saved_bytes(self) -> int:
-        own = self.settled(self.shared)[1].jaxpr
-        return sum(x.size * x.dtype.itemsize for x in jaxprs.saving(own).out_avals[len(own.out_avals) :])
-
-    @functools.cached_property
-    def _work(self) -> Work:
-        return Work(self.jaxpr)
-
-    def work(self, site: Site, avals: Avals) -> Work:
-        return self._work
+        costly_values = self.settled(self.shared).op.function.costly_values
+        return sum(x.size * x.dtype.itemsize for x in costly_values)
 
     @property
     def has_two_kinds_of_operand(self) -> bool:
         return True
 
-    def _fits(self, site: Site, avals: Avals) -> bool:
-        rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
-        return self._is_settled and all(
-            is_shared(aval, rank) if shared else aval.shape[:rank] == batch
-            for aval, shared in zip(avals, self.shared)
-        )
+    @functools.cached_property
+    def _work(self) -> Work:
+        return Work(self.function.graph)
+
+    def work(self, site: Site, avals: Avals) -> Work:
+        return self._work
+
+    def results(self, site: Site, avals: Avals) -> Avals:
+        outputs = self.function.graph.outputs
+        return [meshes.typed_like(x.aval, avals[0]).update(weak_type=False) for x in outputs]
+
+    def _takes_directly(self, site: Site, avals: Avals) -> bool:
+        """Whether the op is settled, and each operand is shared or is the samples' own just as it expects."""
+        if not self._is_settled:
+            return False
+        rank = site.batch_rank
+        batch = batch_shape(avals, rank)
+        for aval, shared in zip(avals, self.shared):
+            expected_batch = (1,) * rank if shared else batch
+            if aval.shape[:rank] != expected_batch:
+                return False
+        return True
 
     def _shared_in(self, site: Site, avals: Avals) -> tuple[bool, ...]:
         found = tuple(is_shared(aval, site.batch_rank) for aval in avals)
-        return self.shared if all(found) else found
+        is_one_sample = all(found)
+        return self.shared if is_one_sample else found
 
     def _has_weights_for_each_sample(self, shared: Sequence[bool]) -> bool:
         """Whether a `vmap` runs over a large matrix that the samples were expected to share."""
@@ -85,76 +135,77 @@ class Fused(Op):
                 return True
         return False
 
-    def refusal(self, site: Site, platform: str, avals: Avals) -> str | None:
-        shared = self._shared_in(site, avals)
-        if platform != "cpu":
-            return f"no {platform} kernel"
-        if self._fits(site, avals):
+    def exceeded_limit(self, site: Site, platform: str, avals: Avals) -> str | None:
+        if self._takes_directly(site, avals):
             return self.compiled.refusal
         if any(aval.size == 0 for aval in avals):
             return "an empty array"
+        shared = self._shared_in(site, avals)
         if self._has_weights_for_each_sample(shared):
             return "a matrix that differs between samples"
-        return self.settled(shared)[1].compiled.refusal
+        return self.settled(shared).op.compiled.refusal
 
-    def rewritten(self, site: Site, avals: Avals) -> Callable[..., Sequence[jax.Array]] | None:
-        if self._fits(site, avals):
+    def rewritten(self, site: Site, avals: Avals) -> ArrayFunction | None:
+        if self._takes_directly(site, avals):
             return None
-        rank, batch = site.batch_rank, batch_shape(avals, site.batch_rank)
+        rank = site.batch_rank
+        batch = batch_shape(avals, rank)
         shared = self._shared_in(site, avals)
-        common, rest, own = self.settled(shared)
+        shared_work, op = self.settled(shared)
 
         def run(*args: jax.Array) -> Sequence[jax.Array]:
-            handed = jaxprs.evaluate(
-                common, *(x.reshape(x.shape[rank:]) for x, is_common in zip(args, shared) if is_common)
-            )
-            operands = [jnp.expand_dims(x, range(rank)) for x in handed]
-            operands += [jnp.broadcast_to(args[i], batch + args[i].shape[rank:]) for i in own]
-            return Site(rest, rest.operands, site.kernels, rank)(*operands)
+            shared_args = []
+            own_args = []
+            for x, is_common in zip(args, shared):
+                if is_common:
+                    shared_args.append(x.reshape(x.shape[rank:]))
+                else:
+                    own_args.append(jnp.broadcast_to(x, batch + x.shape[rank:]))
+            handed_over = sample_graph.evaluate(shared_work, *shared_args)
+            operands = [jnp.expand_dims(x, range(rank)) for x in handed_over] + own_args
+            return Site(op, op.operands, site.kernels, rank)(*operands)
 
         return run
 
-    def native(self, site: Site) -> tuple[Callable[..., Sequence[jax.Array]], str]:
+    def native(self, site: Site) -> tuple[ArrayFunction, str]:
         return functools.partial(self.compiled, site.batch_rank), self.compiled.fingerprint
 
-    def results(self, avals: Avals) -> Avals:
-        return [meshes.typed_like(aval, avals[0]) for aval in self.jaxpr.out_avals]
-
-    def jvp(self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
-        avals = [*map(jax.typeof, primals)]
-        if not gradients.is_worthwhile(site, avals):
+    def jvp(
+        self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]
+    ) -> ResultsAndTangents:
+        avals = types_of(primals)
+        if not gradients.expects_kernel(site, avals):
             return jvp_through(site.without_kernel, primals, tangents)
-        if rewritten := self.rewritten(site, avals):
+        rewritten = self.rewritten(site, avals)
+        if rewritten:
             return jvp_through(rewritten, primals, tangents)
 
-        def saving(saved: Sequence[int]) -> Site:
-            return dataclasses.replace(site, op=_Saving(self, saved))
-
-        return gradients.jvp_with_saved_values(site, self.jaxpr, self.shared, primals, tangents, saving)
+        linearisation = gradients.with_saved_values(site, self.function, self.shared, primals, tangents)
+        if linearisation.saved:
+            site = dataclasses.replace(site, op=_Saving(self, linearisation.saved))
+        return linearisation.jvp(site, primals, tangents)
 
 
 class _Saving(Fused):
     """Also returns the values that a backward pass reads. Nothing uses their derivatives."""
 
-    def __init__(self, op: Fused, saved: Sequence[int]) -> None:
-        self._flat = jaxprs.saving(op.jaxpr, saved)  # has lost the custom rules
+    def __init__(self, op: Fused, saved: Sequence[Value]) -> None:
+        flat = op.function.flat
+        saving = sample_graph.between(flat, flat.inputs, [*flat.outputs, *saved])
 
-        def both(*args: jax.Array) -> list[jax.Array]:
-            results = jaxprs.evaluate(op.jaxpr, *args)
-            return results + jaxprs.evaluate(self._flat, *jax.lax.stop_gradient(args))[len(results) :]
+        def reference(*args: jax.Array) -> list[jax.Array]:
+            # The flat graph has lost the custom rules, so the results must come from the op's own function.
+            only_saved = sample_graph.between(flat, flat.inputs, saved)
+            return op.function(*args) + sample_graph.evaluate(only_saved, *jax.lax.stop_gradient(args))
 
-        super().__init__(jaxprs.traced(both, jaxprs.types(op.jaxpr.in_avals)), op.shared)
+        super().__init__(SampleFunction(saving), op.shared, reference=reference)
 
-    def inlined(self) -> Jaxpr:
-        return self._flat
+    def exceeded_limit(self, site: Site, platform: str, avals: Avals) -> str | None:
+        if not self._takes_directly(site, avals):
+            return "a vmap around a gradient"
+        return self.compiled.refusal
 
-    def jvp(self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
+    def jvp(
+        self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]
+    ) -> ResultsAndTangents:
         return jvp_through(site.reference, primals, tangents)
-
-    def rewritten(self, site: Site, avals: Avals) -> None:
-        return None
-
-    def refusal(self, site: Site, platform: str, avals: Avals) -> str | None:
-        return (
-            super().refusal(site, platform, avals) if self._fits(site, avals) else "a vmap around a gradient"
-        )

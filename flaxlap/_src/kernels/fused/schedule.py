@@ -3,132 +3,176 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from flaxlap._src.kernels.fused.rows import Block, Results, Row, Rows, Run, Term
+from flaxlap._src.kernels.fused.rows import (
+    Deliveries,
+    RowRecipe,
+    RowTable,
+    Store,
+    Submatrix,
+    Summand,
+    Total,
+    sum_recipe,
+)
 
-_MAX_FACTORS = 3  # of a term, in the kernel
+_MAX_FACTORS = 3  # The kernel multiplies at most so many rows in one summand.
 
-
-class Store(NamedTuple):
-    result: int
-    run: Run
-
-
-class Total(NamedTuple):
-    block: Block
-    row: int
-
-
-Step = int | Store | Total  # a number stands for computing that row
+Action = int | Store | Total  # A number stands for computing that row.
 
 
 @dataclasses.dataclass
 class Stage:
-    steps: list[Step] = dataclasses.field(default_factory=list)
-    outers: dict[Block, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)
-    products: dict[Block, list[int]] = dataclasses.field(default_factory=dict)
+    """Elementwise code, and the work with matrices that follows it.
+
+    Attributes:
+        outers: Has the pairs of rows whose outer products are summed into each part of a result.
+        products: Has the rows that are products with each matrix.
+    """
+
+    actions: list[Action] = dataclasses.field(default_factory=list)
+    outers: dict[Submatrix, list[tuple[int, int]]] = dataclasses.field(default_factory=dict)
+    products: dict[Submatrix, list[int]] = dataclasses.field(default_factory=dict)
 
 
 class Schedule(NamedTuple):
-    rows: list[Row]
-    setup: list[int]  # the rows that all samples share
+    recipes: list[RowRecipe]
+    setup: list[int]  # The rows that all samples share. Each thread computes them once.
     stages: list[Stage]
 
 
-def _with_terms(row: Row, terms: Sequence[Term]) -> Row:
-    return row._replace(terms=tuple(terms), inputs=tuple(i for _, factors in terms for i in factors))
+def _is_moderate(constant: float) -> bool:
+    """A very large or small constant is there to keep a product in range, so it must stay where it is."""
+    return 2**-8 <= abs(constant) <= 2**8
 
 
-def _merge_sums(graph: Rows, roots: Iterable[int]) -> list[Row]:
-    """Takes sums and products that are read once into their reader. The order of additions stays."""
-    rows, uses = list(graph.all), collections.Counter(roots)
-    for number in reversed(range(len(rows))):
-        if uses[number]:
-            uses.update(rows[number].inputs)
+class _SumMerger:
+    """Takes sums and products that are read once into their reader, which saves a pass over memory."""
 
-    def terms_of(number: int, reader: int) -> tuple[Term, ...]:
-        return rows[number].terms if graph.shared[number] == graph.shared[reader] else ()
+    def __init__(self, table: RowTable, roots: Sequence[int]) -> None:
+        self._recipes = list(table.recipes)
+        self._shared = table.shared
+        self._uses = collections.Counter(roots)
+        for number in reversed(range(len(self._recipes))):
+            if self._uses[number]:
+                self._uses.update(self._recipes[number].inputs)
 
-    def flattened(term: Term, reader: int) -> Term:
-        """The kernel multiplies from the left. A product must keep its order, which keeps it in range."""
-        scale, factors = term
-        for factor in term[1]:
-            inner = terms_of(factor, reader)
+    def merged_recipes(self) -> list[RowRecipe]:
+        for number, recipe in enumerate(self._recipes):
+            if recipe.kind == "sum" and self._uses[number]:
+                self._recipes[number] = sum_recipe(recipe.width, self._merged_summands(number))
+        return self._recipes
+
+    def _summands_of(self, number: int, reader: int) -> tuple[Summand, ...]:
+        """A shared row is computed only once, so it is never taken into the row of a sample."""
+        return self._recipes[number].summands if self._shared[number] == self._shared[reader] else ()
+
+    def _merged_summands(self, number: int) -> list[Summand]:
+        """Opens a sum that is one of the first two summands, since then the order of additions stays."""
+        summands = self._recipes[number].summands
+        merged = [self._merged_factors(summand, number) for summand in summands]
+        for position, (scale, factors) in enumerate(summands[:2]):
+            if len(factors) != 1 or self._uses[factors[0]] != 1:
+                continue
+            inner = self._summands_of(factors[0], number)
+            mantissa, _ = math.frexp(scale)
+            # Only a power of two can be multiplied out without a change in rounding.
+            if len(inner) > 1 and abs(mantissa) == 0.5 and _is_moderate(scale):
+                opened = [(scale * inner_scale, inner_factors) for inner_scale, inner_factors in inner]
+                return opened + merged[:position] + merged[position + 1 :]
+        return merged
+
+    def _merged_factors(self, summand: Summand, reader: int) -> Summand:
+        """Opens the factors that are products themselves.
+
+        The kernel multiplies from the left. An opened product goes first, so that it is still formed before
+        the other factors meet it, which keeps it in range.
+        """
+        scale, factors = summand
+        for factor in tuple(factors):
+            inner = self._summands_of(factor, reader)
             if len(inner) != 1:
                 continue
-            more, parts = inner[0]
-            at = factors.index(factor)
-            before, after = factors[:at], factors[at + 1 :]
-            if len(parts) == 1:
-                merged = (*before, *parts, *after)
-            elif uses[factor] == 1 and len(factors) - 1 + len(parts) <= _MAX_FACTORS:
-                merged = (*parts, *before, *after)
+            ((inner_scale, inner_factors),) = inner
+            position = factors.index(factor)
+            before, after = factors[:position], factors[position + 1 :]
+            if len(inner_factors) == 1:
+                merged = (*before, *inner_factors, *after)
+            elif self._uses[factor] == 1 and len(factors) - 1 + len(inner_factors) <= _MAX_FACTORS:
+                merged = (*inner_factors, *before, *after)
             else:
                 continue
-            # A very large or small constant is there to keep a product in range.
-            is_moderate = all(2**-8 <= abs(constant) <= 2**8 for constant in (scale, more))
-            if is_moderate or (scale == 1 and len(factors) == 1):
-                scale, factors = scale * more, merged
+            is_only_factor = scale == 1 and len(factors) == 1
+            if is_only_factor or (_is_moderate(scale) and _is_moderate(inner_scale)):
+                scale, factors = scale * inner_scale, merged
         return scale, factors
 
-    for number, row in enumerate(rows):
-        if row.kind != "sum" or not uses[number]:
-            continue
-        terms = [flattened(term, number) for term in row.terms]
-        for i, (scale, factors) in enumerate(row.terms[:2]):
-            inner = terms_of(factors[0], number) if len(factors) == 1 and uses[factors[0]] == 1 else ()
-            if len(inner) > 1 and abs(math.frexp(scale)[0]) == 0.5 and 2**-8 <= abs(scale) <= 2**8:
-                terms = [(scale * more, parts) for more, parts in inner] + terms[:i] + terms[i + 1 :]
-                break
-        rows[number] = _with_terms(row, terms)
-    return rows
 
-
-def _postorder(rows: Sequence[Row], root: int, done: set[int]) -> Iterator[int]:
-    """The rows that `root` still needs, each right before its first reader."""
+def _rows_needed(recipes: Sequence[RowRecipe], root: int, done: set[int]) -> Iterator[int]:
+    """Yields the rows that `root` still needs, each right before its first reader, and marks them done."""
     stack = [(root, False)]
     while stack:
-        number, ready = stack.pop()
-        if ready:
+        number, has_inputs = stack.pop()
+        if has_inputs:
             yield number
         elif number not in done:
             done.add(number)
-            stack += [(number, True), *((i, False) for i in reversed(rows[number].inputs))]
+            stack.append((number, True))
+            stack += [(i, False) for i in reversed(recipes[number].inputs)]
 
 
-def schedule(graph: Rows, results: Results) -> Schedule:
+def _depths(recipes: Sequence[RowRecipe]) -> list[int]:
+    """Counts the matrix products that lead to each row, one after another. Its own counts too."""
+    depths: list[int] = []
+    for recipe in recipes:
+        deepest_input = max((depths[i] for i in recipe.inputs), default=0)
+        depths.append(deepest_input + (recipe.kind == "product"))
+    return depths
+
+
+def schedule(table: RowTable, deliveries: Deliveries) -> Schedule:
     """Computes each row as late as it can, so that most live only within a chunk of one stage."""
-    roots = [run.row for _, run in results.stores] + [row for _, row in results.totals]
-    roots += [row for _, *pair in results.outers for row in pair]
-    rows = _merge_sums(graph, roots)
-    depth: list[int] = []  # the products in a row before it
-    for row in rows:
-        depth.append(max((depth[i] for i in row.inputs), default=0) + (row.kind == "product"))
-    operands = {number for number, row in enumerate(rows) if row.kind == "operand"}
+    writes: list[Store | Total] = [*deliveries.stores, *deliveries.totals]
+    roots = [write.row for write in writes]
+    for outer in deliveries.outers:
+        roots += [outer.left, outer.right]
+    recipes = _SumMerger(table, roots).merged_recipes()
+    depths = _depths(recipes)
+
+    operands = {number for number, recipe in enumerate(recipes) if recipe.kind == "operand"}
     seen = set(operands)
-    needed = sorted(number for root in roots for number in _postorder(rows, root, seen))
+    needed: list[int] = []
+    for root in roots:
+        needed += _rows_needed(recipes, root, seen)
+    needed.sort()
+    setup = [number for number in needed if table.shared[number]]
+    done = {*operands, *setup}
 
-    stages = [Stage() for _ in range(max((depth[root] for root in roots), default=0) + 1)]
+    last_stage = max((depths[root] for root in roots), default=0)
+    stages = [Stage() for _ in range(last_stage + 1)]
     for number in needed:
-        if matrix := rows[number].matrix:
-            stages[depth[number] - 1].products.setdefault(matrix, []).append(number)
-    for block, left, right in results.outers:
-        # A stage later than it could be: the layer's input is then computed along with its derivatives.
-        stage = stages[min(max(depth[left], depth[right]) + 1, len(stages) - 1)]
-        stage.outers.setdefault(block, []).append((left, right))
-    ends: list[list[tuple[int, Step | None]]] = [[] for _ in stages]
-    for result, run in results.stores:
-        ends[depth[run.row]].append((run.row, Store(result, run)))
-    for block, number in results.totals:
-        ends[depth[number]].append((number, Total(block, number)))
+        matrix = recipes[number].matrix
+        if matrix:
+            stages[depths[number] - 1].products.setdefault(matrix, []).append(number)
+            done.add(number)
+    for target, left, right in deliveries.outers:
+        # This is a stage later than it could be, so a layer's input is computed along with its derivatives.
+        stage = stages[min(max(depths[left], depths[right]) + 1, last_stage)]
+        stage.outers.setdefault(target, []).append((left, right))
 
-    setup = [number for number in needed if graph.shared[number]]
-    done = {*operands, *setup, *(number for number in needed if rows[number].matrix)}
-    for stage, own in zip(stages, ends):
-        own += [(rows[number].inputs[0], None) for group in stage.products.values() for number in group]
-        own += [(number, None) for pairs in stage.outers.values() for pair in pairs for number in pair]
-        for root, end in own:
-            stage.steps += [*_postorder(rows, root, done), *([] if end is None else [end])]
-    return Schedule(rows, setup, stages)
+    writes_by_stage = collections.defaultdict(list)
+    for write in writes:
+        writes_by_stage[depths[write.row]].append(write)
+    for depth, stage in enumerate(stages):
+        for write in writes_by_stage[depth]:
+            stage.actions += _rows_needed(recipes, write.row, done)
+            stage.actions.append(write)
+        for products in stage.products.values():
+            for product in products:
+                stage.actions += _rows_needed(recipes, recipes[product].inputs[0], done)
+        for pairs in stage.outers.values():
+            for left, right in pairs:
+                stage.actions += _rows_needed(recipes, left, done)
+                stage.actions += _rows_needed(recipes, right, done)
+    return Schedule(recipes, setup, stages)

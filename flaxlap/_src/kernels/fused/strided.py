@@ -27,7 +27,7 @@ class Strided:
 
     @staticmethod
     def counting(first: int, shape: Shape) -> "Strided":
-        """Consecutive numbers, in row-major order."""
+        """Returns consecutive numbers, in row-major order."""
         steps = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return Strided(first, tuple(shape), steps)
 
@@ -64,12 +64,12 @@ class Strided:
             stretches.append((size, step))
 
         steps = []
-        left, step = 1, 0
+        remaining, step = 1, 0  # The new axes have yet to divide so much of the present stretch.
         for size in shape:
-            if left == 1 and size > 1:
-                left, step = stretches.pop(0)
-            if left % size:
+            if remaining == 1 and size > 1:
+                remaining, step = stretches.pop(0)
+            if remaining % size:
                 return np.asarray(self).reshape(shape)
-            left //= size
-            steps.append(left * step)
+            remaining //= size
+            steps.append(remaining * step)
         return Strided(self.first, tuple(shape), tuple(steps))

@@ -1,194 +1,271 @@
-"""From the jaxpr of one sample to a graph of rows."""
+"""Translates the graph of one sample to a table of rows."""
 
+import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
-from jax.extend.core import Literal, Var
 
-from flaxlap._src import programs
+from flaxlap._src.ir.graph import Graph, Node, Value
 from flaxlap._src.kernels.fused.primitives import MOVES, Elementwise
 from flaxlap._src.kernels.fused.rows import (
-    Block,
+    ROW_STEP,
+    Deliveries,
     Elements,
-    Inexpressible,
-    Layout,
-    Results,
-    Row,
-    Rows,
+    OuterTotal,
+    RowRecipe,
+    RowTable,
+    SampleLayout,
+    Store,
+    Submatrix,
+    Total,
+    Untranslatable,
     View,
-    block_of,
+    as_submatrix,
     is_in_rows,
 )
 from flaxlap._src.kernels.fused.strided import Strided
-from flaxlap._src.versions import Equation, Jaxpr
 
 _MAX_ELEMENTS = 1 << 24
-_MAX_SPELLED_PRODUCT = 1 << 14  # multiply-adds, of a product that runs as elementwise code
-_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "reduce_sum")  # if they keep the size
+# A product in which no matrix is shared runs as elementwise code, up to this many multiply-adds.
+_MAX_ELEMENTWISE_PRODUCT = 1 << 14
+# These primitives only make a view if they keep the size.
+_VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "reduce_sum")
+# These reductions repeat an elementwise function. Truth values are 0 and 1.
 _EXTREMES = {"reduce_max": "max", "reduce_min": "min", "reduce_or": "max", "reduce_and": "min"}
+_OTHERS = ("bitcast_convert_type", "convert_element_type", "dot_general")
 
 
 def knows(name: str) -> bool:
-    others = ("bitcast_convert_type", "convert_element_type", "dot_general", "reduce_sum", *_EXTREMES)
-    return name in MOVES or name in _VIEWS or name in others or Elementwise.has(name)
+    """Whether the kernel can run the primitive of this name, at least for some types."""
+    return name in MOVES or name in _VIEWS or name in _EXTREMES or name in _OTHERS or Elementwise.has(name)
 
 
-def is_view(eqn: Equation) -> bool:
+def is_literal(x: Value, constants: Container[Value]) -> bool:
+    """Whether `x` is one of a graph's `constants`, and a single known number."""
+    return x in constants and not x.ndim and x.constant is not None
+
+
+def is_view(node: Node) -> bool:
     """Whether the result has each element of the operand once."""
-    return eqn.primitive.name in _VIEWS and eqn.invars[0].aval.size == eqn.outvars[0].aval.size
+    return node.name in _VIEWS and node.operands[0].size == node.results[0].size
 
 
-def _order_of_axes(view: Equation) -> Sequence[int]:
+def _order_of_axes(view: Node) -> Sequence[int]:
     """A view is a transposition and then a reshape. Returns the order of that transposition."""
-    if view.primitive.name == "broadcast_in_dim":
+    if view.name == "broadcast_in_dim":
         return np.argsort(view.params["broadcast_dimensions"]).tolist()
-    if view.primitive.name == "transpose":
+    if view.name == "transpose":
         return list(view.params["permutation"])
-    if view.primitive.name == "reshape" and view.params["dimensions"]:
+    if view.name == "reshape" and view.params["dimensions"]:
         return list(view.params["dimensions"])
-    return list(range(view.invars[0].aval.ndim))
+    return list(range(view.operands[0].ndim))
 
 
-def _viewed(view: Equation, x: View) -> View:
-    return x.transpose(_order_of_axes(view)).reshape(view.outvars[0].aval.shape)
+def _apply_view(view: Node, x: View) -> View:
+    return x.transpose(_order_of_axes(view)).reshape(view.results[0].shape)
 
 
-def _before_view(view: Equation, x: View) -> View:
-    """The inverse of `_viewed`."""
-    order, shape = _order_of_axes(view), view.invars[0].aval.shape
-    return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())
+def _undo_view(view: Node, x: View) -> View:
+    order = _order_of_axes(view)
+    transposed_shape = [view.operands[0].shape[axis] for axis in order]
+    return x.reshape(transposed_shape).transpose(np.argsort(order).tolist())
 
 
 def _grouped(x: View, *groups: Sequence[int]) -> View:
-    """x with one axis for each group of its axes."""
-    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
+    """Returns `x` with one axis for each group of its axes."""
+    order: list[int] = []
+    sizes = []
+    for group in groups:
+        order += group
+        sizes.append(math.prod(x.shape[axis] for axis in group))
+    return x.transpose(order).reshape(sizes)
 
 
-def _others(x: View, *groups: Sequence[int]) -> list[int]:
-    return [axis for axis in range(x.ndim) if not any(axis in group for group in groups)]
+def _other_axes(x: View, axes: Sequence[int]) -> list[int]:
+    return [axis for axis in range(x.ndim) if axis not in axes]
+
+
+def _runs_along_a_row(x: Elements, axis: int) -> bool:
+    """Whether the first step along this axis leads to the next column of a row."""
+    second = tuple(int(other == axis) for other in range(x.ndim))
+    return x.shape[axis] > 1 and x[second] - x.flat[0] == 1
 
 
 def _feature_axis(*arrays: Elements) -> int:
-    """The longest axis that runs along a row in one of the arrays, or else the last."""
+    """Returns the longest axis that runs along a row in one of the arrays, or else the last axis."""
     shape = arrays[0].shape
-    along = [
-        axis
-        for axis, size in enumerate(shape)
-        if size > 1
-        and any(x[(0,) * axis + (1,) + (0,) * (x.ndim - axis - 1)] - x.flat[0] == 1 for x in arrays)
-    ]
-    return max(along, key=lambda axis: (shape[axis], axis), default=len(shape) - 1)
+    candidates = []
+    for axis in range(len(shape)):
+        if any(_runs_along_a_row(x, axis) for x in arrays):
+            candidates.append(axis)
+    return max(candidates, key=lambda axis: (shape[axis], axis), default=len(shape) - 1)
 
 
-def _factors(eqn: Equation, left: View, right: View) -> list[View]:
-    """The operands of a dot_general, as [batch, free, contracted]."""
-    sides = zip((left, right), *eqn.params["dimension_numbers"])
-    return [_grouped(x, batch, _others(x, batch, inner), inner) for x, inner, batch in sides]
+def _factors(dot: Node, operands: Sequence[View]) -> list[View]:
+    """Lays out each operand of a dot_general as [batch, free, contracted]."""
+    factors = []
+    for x, contracted, batch in zip(operands, *dot.params["dimension_numbers"]):
+        free = _other_axes(x, [*batch, *contracted])
+        factors.append(_grouped(x, batch, free, contracted))
+    return factors
 
 
 class _Translation:
-    def __init__(self, dtype: np.dtype) -> None:
-        self.rows, self.results, self._dtype = Rows(), Results([], [], []), dtype
+    """Adds rows to a table for the nodes of one graph, and lists how they reach the results."""
 
-    def apply(self, eqn: Equation, views: list[View]) -> Sequence[View]:
-        name, out = eqn.primitive.name, eqn.outvars[0].aval
-        if not knows(name) or not programs.is_jax_primitive(eqn.primitive):
-            raise Inexpressible(f"the primitive {name}")
-        if not all(0 < var.aval.size <= _MAX_ELEMENTS for var in eqn.outvars):
-            raise Inexpressible("an array that is empty or very large")
-        if is_view(eqn) and out.dtype in (self._dtype, bool):
-            return [_viewed(eqn, views[0])]
-        if name == "dot_general" and all(x.aval.dtype == self._dtype for x in [*eqn.invars, *eqn.outvars]):
-            return [self._dot(*_factors(eqn, *views)).reshape(out.shape)]
+    def __init__(self, graph: Graph, dtype: np.dtype) -> None:
+        self.table = RowTable()
+        self.deliveries = Deliveries([], [], [])
+        self._literals = graph.constants
+        self._dtype = dtype
+        self._dtypes = (dtype, np.dtype(bool))  # The kernel holds both as floats.
+
+    def operand(self, position: int, x: Value, layout: SampleLayout) -> View:
+        if x.dtype not in self._dtypes or not 0 < layout.size <= _MAX_ELEMENTS:
+            raise Untranslatable(f"an operand of type {x.aval.str_short()}")
+        row = self.table.add(RowRecipe("operand", layout.size, operand=position), layout.is_common)
+        return layout.elements(row)
+
+    def literal(self, number: object) -> Elements:
+        array = np.asarray(number)
+        if np.iscomplexobj(array):
+            raise Untranslatable("a complex number")
+        return np.array(self.table.constant(float(array)) * ROW_STEP)
+
+    def apply(self, node: Node, views: list[View]) -> Sequence[View]:
+        """Returns the elements of a node's results, from those of its operands."""
+        name, result = node.name, node.results[0]
+        if not knows(name):
+            raise Untranslatable(f"the primitive {node.plain_name}")
+        if not all(0 < x.size <= _MAX_ELEMENTS for x in node.results):
+            raise Untranslatable("an array that is empty or very large")
+        if is_view(node) and result.dtype in self._dtypes:
+            return [_apply_view(node, views[0])]
+        if name == "dot_general" and all(x.dtype == self._dtype for x in [*node.operands, result]):
+            return [self._dot(*_factors(node, views)).reshape(result.shape)]
+
         args = [np.asarray(x) for x in views]
-        if name in MOVES and out.dtype in (self._dtype, bool):
-            moved = MOVES[name](*args, **eqn.params)
-            return list(map(np.asarray, moved if eqn.primitive.multiple_results else [moved]))
-        if (bits := self._on_bits(eqn, args)) is not None:
+        if name in MOVES and result.dtype in self._dtypes:
+            moved = MOVES[name](*args, **node.params)
+            if node.source.equation.primitive.multiple_results:
+                return [np.asarray(x) for x in moved]
+            return [np.asarray(moved)]
+        bits = self._on_bits(node, args)
+        if bits is not None:
             return [bits]
-        if out.dtype not in (self._dtype, bool):
-            raise Inexpressible(f"{name} in {out.dtype}")
-        if name == "convert_element_type":
-            return [self._map("ne", args[0], self.literal(0)) if out.dtype == bool else args[0]]
-        if name == "dot_general":
-            raise Inexpressible("a product of mixed dtypes")
-        if name == "reduce_sum":
-            return [self._sum(args[0], eqn.params["axes"]).reshape(out.shape)]
-        if name in _EXTREMES:
-            return [self._fold(_EXTREMES[name], args[0], eqn.params["axes"]).reshape(out.shape)]
-        return [self._map(name, *args, **({"y": eqn.params["y"]} if name == "integer_pow" else {}))]
+        if result.dtype not in self._dtypes:
+            raise Untranslatable(f"{name} in {result.dtype}")
+        return [self._arithmetic(node, args)]
 
-    def _on_bits(self, eqn: Equation, args: list[Elements]) -> Elements | None:
-        """Integers hold only a float's bits, and may lose the low ones, as in JAX's derivative of erfc."""
-        name, first, last = eqn.primitive.name, eqn.invars[0], eqn.invars[-1]
-        before, after = first.aval.dtype, eqn.outvars[0].aval.dtype
-        whole = np.dtype(f"i{self._dtype.itemsize}")
-        if (
-            name == "bitcast_convert_type"
-            and {before, after} == {self._dtype, whole}
-            and isinstance(first, Var)
-        ):
-            return args[0]
-        if name == "and" and after == whole and isinstance(last, Literal) and math.frexp(last.val)[0] == -0.5:
-            return self._map("clear_bits", args[0], self.literal(-last.val))
-        if name == "bitcast_convert_type" or (before not in (self._dtype, bool) and isinstance(first, Var)):
-            raise Inexpressible(f"{name} of {before}")
+    def _arithmetic(self, node: Node, args: list[Elements]) -> Elements:
+        name, result = node.name, node.results[0]
+        if name == "dot_general":
+            raise Untranslatable("a product of mixed dtypes")
+        if name == "convert_element_type":
+            return self._map("ne", args[0], self.literal(0)) if result.dtype == bool else args[0]
+        if name == "reduce_sum":
+            return self._sum(args[0], node.params["axes"]).reshape(result.shape)
+        if name in _EXTREMES:
+            return self._fold(_EXTREMES[name], args[0], node.params["axes"]).reshape(result.shape)
+        if name == "integer_pow":
+            return self._map(name, *args, y=node.params["y"])
+        return self._map(name, *args)
+
+    def _on_bits(self, node: Node, args: list[Elements]) -> Elements | None:
+        """Translates the few steps on integers that the kernel knows, and refuses all others.
+
+        An integer may hold the bits of a float and lose the low ones, as in JAX's derivative of erfc. The
+        result is None for a node that reads no integers.
+        """
+        first, last = node.operands[0], node.operands[-1]
+        result_dtype = node.results[0].dtype
+        bits_dtype = np.dtype(f"i{self._dtype.itemsize}")
+        is_computed = first not in self._literals
+        if node.name == "bitcast_convert_type":
+            if is_computed and {first.dtype, result_dtype} == {self._dtype, bits_dtype}:
+                return args[0]
+            raise Untranslatable(f"{node.name} of {first.dtype}")
+        if node.name == "and" and result_dtype == bits_dtype and last in self._literals:
+            # A mask that clears the low bits is a negative power of two.
+            mask = int(self._literals[last])
+            mantissa, _ = math.frexp(mask)
+            if mantissa == -0.5:
+                return self._map("clear_bits", args[0], self.literal(-mask))
+        if is_computed and first.dtype not in self._dtypes:
+            raise Untranslatable(f"{node.name} of {first.dtype}")
         return None
 
-    def literal(self, value: float) -> Elements:
-        return np.array(self.rows.constant(float(value)) << 32)
-
     def _map(self, name: str, *args: Elements, **params: int) -> Elements:
+        """Applies an elementwise primitive, row by row."""
+        # The new axis gives a scalar something to run along.
         arrays = np.broadcast_arrays(*(x[None] for x in args))
         axis = _feature_axis(*arrays)
         arrays = tuple(np.moveaxis(x, axis, -1) for x in arrays)
-        width = arrays[0].shape[-1]
-        math = Elementwise(self.rows, width)
-        inputs = zip(*(self.rows.of(x.reshape(-1, width)) for x in arrays))
-        out = self.rows.elements([math.apply(name, *rows, **params) for rows in inputs], width)
-        return np.moveaxis(out.reshape(arrays[0].shape), -1, axis)[0, ...]
+        shape = arrays[0].shape
+        width = shape[-1]
+
+        elementwise = Elementwise(self.table, width)
+        rows_of_args = [self.table.rows_of(x.reshape(-1, width)) for x in arrays]
+        rows = [elementwise.apply(name, *inputs, **params) for inputs in zip(*rows_of_args)]
+        result = self.table.elements(rows, width).reshape(shape)
+        return np.moveaxis(result, -1, axis)[0, ...]
 
     def _sum(self, x: Elements, axes: Sequence[int]) -> Elements:
+        """Adds whole rows, and then the columns of each sum if the features are summed too."""
         if not axes:
             return x
-        axis = _feature_axis(x)
-        kept = _others(x, axes, [axis])
-        lines = np.asarray(_grouped(x, kept, [other for other in axes if other != axis], [axis]))
-        width = lines.shape[2]
-        sums = [self.rows.sum(width, [(1.0, (row,)) for row in self.rows.of(part)]) for part in lines]
-        if axis in axes:
-            sums = (
-                [self.rows.function("reduce", 1, self.rows.sized(row, width)) for row in sums]
-                if width > 1
-                else sums
-            )
-            return self.rows.elements(sums, 1)
-        out = self.rows.elements(sums, width).reshape([*(x.shape[other] for other in kept), width])
-        return np.moveaxis(out, -1, sum(other < axis for other in kept))
+        feature_axis = _feature_axis(x)
+        width = x.shape[feature_axis]
+        kept_axes = _other_axes(x, [*axes, feature_axis])
+        summed_axes = [axis for axis in axes if axis != feature_axis]
+        sums = []
+        for lines in np.asarray(_grouped(x, kept_axes, summed_axes, [feature_axis])):
+            summands = [(1.0, (row,)) for row in self.table.rows_of(lines)]
+            sums.append(self.table.sum(width, summands))
+
+        if feature_axis in axes:
+            if width > 1:
+                sums = [self.table.function("reduce", 1, self.table.sized(row, width)) for row in sums]
+            return self.table.elements(sums, 1)
+        kept_shape = [x.shape[axis] for axis in kept_axes]
+        result = self.table.elements(sums, width).reshape([*kept_shape, width])
+        axes_before_features = sum(axis < feature_axis for axis in kept_axes)
+        return np.moveaxis(result, -1, axes_before_features)
 
     def _fold(self, name: str, x: Elements, axes: Sequence[int]) -> Elements:
-        x = np.asarray(_grouped(x, _others(x, axes), axes))
-        while (size := x.shape[1]) > 1:
+        """Reduces by a maximum or a minimum of halves. It does no harm that the halves may overlap."""
+        x = np.asarray(_grouped(x, _other_axes(x, axes), axes))
+        while x.shape[1] > 1:
+            size = x.shape[1]
             x = self._map(name, x[:, : (size + 1) // 2], x[:, size // 2 :])
         return x
 
-    def _matrix(self, x: View) -> Block | None:
-        block = block_of(x)
-        usable = block and self.rows.all[block.array].kind == "operand" and self.rows.shared[block.array]
-        return block if usable else None
-
-    def _times_shared(self, lines: View, other: View) -> Elements | None:
-        """The product of two factors, if `other` holds matrices that all samples share."""
-        matrices = [self._matrix(x.transpose([1, 0])) for x in other]
-        if None in matrices or not all(map(is_in_rows, np.asarray(lines))):
+    def _shared_matrix(self, x: View) -> Submatrix | None:
+        """Describes `x` if it is a matrix within an operand that all samples share."""
+        matrix = as_submatrix(x)
+        if matrix is None:
             return None
+        is_operand = self.table.recipes[matrix.array].kind == "operand"
+        return matrix if is_operand and self.table.shared[matrix.array] else None
+
+    def _times_shared(self, factor: View, other: View) -> Elements | None:
+        """Returns the product of two factors, if `other` holds matrices that all samples share."""
+        matrices = []
+        for x in other:
+            matrix = self._shared_matrix(x.transpose([1, 0]))
+            if matrix is None:
+                return None
+            matrices.append(matrix)
+        batch_of_lines = np.asarray(factor)
+        if not all(map(is_in_rows, batch_of_lines)):
+            return None
+
         products = []
-        for x, matrix in zip(np.asarray(lines), matrices):
-            assert matrix
-            products += [self.rows.product(row, matrix) for row in self.rows.of(x)]
-        return self.rows.elements(products, other.shape[1]).reshape(len(lines), -1, other.shape[1])
+        for lines, matrix in zip(batch_of_lines, matrices):
+            products += [self.table.product(row, matrix) for row in self.table.rows_of(lines)]
+        columns = other.shape[1]
+        return self.table.elements(products, columns).reshape(len(factor), -1, columns)
 
     def _dot(self, left: View, right: View) -> Elements:
         product = self._times_shared(left, right)
@@ -197,92 +274,120 @@ class _Translation:
         product = self._times_shared(right, left)
         if product is not None:
             return product.mT
-        if math.prod(left.shape[1:]) * right.shape[1] > _MAX_SPELLED_PRODUCT:
-            raise Inexpressible("a product of two matrices that both differ between samples")
-        return self._sum(self._map("mul", np.asarray(left)[:, :, None], np.asarray(right)[:, None]), [3])
+        if math.prod(left.shape[1:]) * right.shape[1] > _MAX_ELEMENTWISE_PRODUCT:
+            raise Untranslatable("a product of two matrices that both differ between samples")
+        products = self._map("mul", np.asarray(left)[:, :, None], np.asarray(right)[:, None])
+        return self._sum(products, [3])
 
-    def add_outer(self, eqn: Equation, args: list[View], places: View) -> bool:
-        """Sums a dot_general over the samples as outer products, if it is such a sum."""
-        left, right = (np.asarray(x).mT for x in _factors(eqn, *args))
-        matrices = places.reshape([len(left), left.shape[2], right.shape[2]])
-        blocks = [block for block in map(block_of, matrices) if block]
-        if len(blocks) < len(left) or not all(map(is_in_rows, [*left, *right])):
+    def add_outer_totals(self, dot: Node, operands: list[View], places: View) -> bool:
+        """Sums a dot_general over the samples as outer products. Returns whether that was possible.
+
+        This is how a weight's gradient is summed without being formed for each sample.
+        """
+        left, right = (np.asarray(x).mT for x in _factors(dot, operands))
+        targets = []
+        for matrix in places.reshape([len(left), left.shape[2], right.shape[2]]):
+            target = as_submatrix(matrix)
+            if target is None:
+                return False
+            targets.append(target)
+        if not all(map(is_in_rows, [*left, *right])):
             return False
-        for block, a, b in zip(blocks, left, right):
-            for pair in zip(self.rows.of(a), self.rows.of(b)):
-                if 0 not in map(self.rows.value_of, pair):
-                    first, second = map(self.rows.sized, pair, (block.rows, block.columns))
-                    self.results.outers.append((block, first, second))
+
+        table = self.table
+        for target, left_lines, right_lines in zip(targets, left, right):
+            for left_row, right_row in zip(table.rows_of(left_lines), table.rows_of(right_lines)):
+                if table.value_of(left_row) == 0 or table.value_of(right_row) == 0:
+                    continue
+                sized_rows = table.sized(left_row, target.rows), table.sized(right_row, target.columns)
+                self.deliveries.outers.append(OuterTotal(target, *sized_rows))
         return True
 
-    def add_stores(self, result: int, x: Elements, places: Elements) -> None:
-        gaps = np.flatnonzero(np.diff(places) != 1) + 1
-        for start, piece in zip(places[[0, *gaps]].tolist(), np.split(x, gaps)):
-            self.results.stores.extend(
-                (result, run._replace(at=start + run.at)) for run in self.rows.runs(piece)
-            )
-
     def add_totals(self, x: Elements, places: Elements) -> None:
-        axis = _feature_axis(x[None])
-        x, places = (np.moveaxis(y[None], axis, -1).reshape(-1, y[None].shape[axis]) for y in (x, places))
-        for row, line in zip(self.rows.of(x), places):
-            if not (block := block_of(line[None])):
-                raise Inexpressible("a gradient with scattered elements")
-            if self.rows.value_of(row) != 0:
-                self.results.totals.append((block, self.rows.sized(row, len(line))))
+        """Sums `x` over the samples, into the given places of the results."""
+        x, places = x[None], places[None]
+        axis = _feature_axis(x)
+        width = x.shape[axis]
+        rows = self.table.rows_of(np.moveaxis(x, axis, -1).reshape(-1, width))
+        for row, line in zip(rows, np.moveaxis(places, axis, -1).reshape(-1, width)):
+            target = as_submatrix(line[None])
+            if target is None:
+                raise Untranslatable("a gradient with scattered elements")
+            if self.table.value_of(row) != 0:
+                self.deliveries.totals.append(Total(target, self.table.sized(row, width)))
+
+    def add_stores(self, result: int, x: Elements, places: Elements) -> None:
+        """Stores the vector `x` of each sample at the given places of a result."""
+        gaps = np.flatnonzero(np.diff(places) != 1) + 1
+        starts = places[[0, *gaps]].tolist()
+        for start, piece in zip(starts, np.split(x, gaps)):
+            for run in self.table.runs(piece):
+                self.deliveries.stores.append(Store(result, run._replace(at=start + run.at)))
 
 
-def _places_of_sums(jaxpr: Jaxpr, summed: Sequence[bool]) -> tuple[dict[Var, list[View]], set[Var]]:
-    """The places in the summed results to which variables are added, and the variables that are read."""
-    places: dict[Var, list[View]] = {}
-    read = set(programs.variables([var for var, is_sum in zip(jaxpr.jaxpr.outvars, summed) if not is_sum]))
-    for i, var in enumerate(jaxpr.jaxpr.outvars):
-        if summed[i] and not isinstance(var, Literal):
-            places.setdefault(var, []).append(Strided.counting(i << 32, var.aval.shape))
-    for eqn in reversed(jaxpr.jaxpr.eqns):
-        out, inputs = eqn.outvars[0], programs.variables(eqn.invars)
-        if out in places and out not in read and inputs == eqn.invars:
-            if eqn.primitive.name == "add_any":
-                for var in inputs:
-                    places.setdefault(var, []).extend(places[out])
-                del places[out]
-            elif is_view(eqn):
-                places.setdefault(inputs[0], []).extend(_before_view(eqn, x) for x in places.pop(out))
-        if any(var in read or var in places for var in eqn.outvars):
-            read.update(inputs)
-    return places, read
+def _places_of_sums(
+    graph: Graph, results: Sequence[SampleLayout]
+) -> tuple[dict[Value, list[View]], set[Value]]:
+    """Traces the results that are summed over the samples back through additions and views.
+
+    Each summand can then be added to its result directly. Returns the places in the results to which values
+    are added, and the values that something reads besides.
+    """
+    places: dict[Value, list[View]] = collections.defaultdict(list)
+    read = set()
+    for position, (x, layout) in enumerate(zip(graph.outputs, results)):
+        if layout.is_common:
+            places[x].append(Strided.counting(position * ROW_STEP, x.shape))
+        else:
+            read.add(x)
+
+    for node in reversed(graph.nodes):
+        result = node.results[0]
+        is_only_summed = result in places and result not in read
+        if is_only_summed and not any(x in graph.constants for x in node.operands):
+            if node.name == "add_any":
+                targets = places.pop(result)
+                for x in node.operands:
+                    places[x] += targets
+            elif is_view(node):
+                targets = places.pop(result)
+                places[node.operands[0]] += [_undo_view(node, target) for target in targets]
+        if any(x in read or x in places for x in node.results):
+            read.update(node.operands)
+    return dict(places), read
 
 
 def translate(
-    jaxpr: Jaxpr, dtype: np.dtype, operands: Sequence[Layout], results: Sequence[Layout]
-) -> tuple[Rows, Results]:
-    state, summed = _Translation(dtype), [layout.is_common for layout in results]
-    values: dict[Var, View] = {}
-    for i, (var, layout) in enumerate(zip(jaxpr.jaxpr.invars, operands)):
-        if var.aval.dtype not in (dtype, bool) or not 0 < layout.size <= _MAX_ELEMENTS:
-            raise Inexpressible(f"an operand of type {var.aval.str_short()}")
-        values[var] = layout.elements(
-            state.rows.add(Row("operand", layout.size, operand=i), layout.is_common)
-        )
+    graph: Graph, dtype: np.dtype, operands: Sequence[SampleLayout], results: Sequence[SampleLayout]
+) -> tuple[RowTable, Deliveries]:
+    """Translates a graph whose constants are all literals."""
+    translation = _Translation(graph, dtype)
+    places, read = _places_of_sums(graph, results)
 
-    def value(atom: Var | Literal) -> View:
-        if not isinstance(atom, Literal):
-            return values[atom]
-        return np.broadcast_to(state.literal(atom.val), np.shape(atom.val))
+    def add_totals(x: Value, view: View) -> None:
+        for target in places.pop(x, []):
+            translation.add_totals(np.asarray(view), np.asarray(target))
 
-    places, read = _places_of_sums(jaxpr, summed)
-    for eqn in jaxpr.jaxpr.eqns:
-        out = eqn.outvars[0]
-        if eqn.primitive.name == "dot_general" and out in places:
-            places[out] = [x for x in places[out] if not state.add_outer(eqn, [*map(value, eqn.invars)], x)]
-        if any(var in read or places.get(var) for var in eqn.outvars):
-            values.update(zip(eqn.outvars, state.apply(eqn, [*map(value, eqn.invars)])))
-    for var, targets in places.items():
-        for target in targets:
-            state.add_totals(np.asarray(values[var]), np.asarray(target))
-    for i, atom in enumerate(jaxpr.jaxpr.outvars):
-        if not summed[i]:
-            state.add_stores(i, np.ravel(value(atom)), np.ravel(results[i].elements(0)))
-        elif isinstance(atom, Literal):
-            state.add_totals(np.asarray(value(atom)), np.array(i << 32))
-    return state.rows, state.results
+    def apply(node: Node, views: list[View]) -> Sequence[View]:
+        result = node.results[0]
+        if node.name == "dot_general" and result in places:
+            # Only the places that outer products cannot serve are left.
+            places[result] = [x for x in places[result] if not translation.add_outer_totals(node, views, x)]
+        if not any(x in read or places.get(x) for x in node.results):
+            return [np.empty(0)] * len(node.results)  # Nothing will look at these.
+        result_views = translation.apply(node, views)
+        for x, view in zip(node.results, result_views):
+            add_totals(x, view)
+        return result_views
+
+    inputs = []
+    for position, (x, layout) in enumerate(zip(graph.inputs, operands)):
+        inputs.append(translation.operand(position, x, layout))
+        add_totals(x, inputs[-1])
+    outputs = graph.evaluate(inputs, apply, translation.literal)
+    for position, (x, view, layout) in enumerate(zip(graph.outputs, outputs, results)):
+        if layout.is_common:
+            add_totals(x, view)  # Only the places of a literal are left by now.
+        else:
+            translation.add_stores(position, np.ravel(view), np.ravel(layout.elements(0)))
+    return translation.table, translation.deliveries

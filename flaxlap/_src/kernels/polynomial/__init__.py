@@ -12,7 +12,16 @@ import numpy as np
 from jax.interpreters import ad
 
 from flaxlap._src.algebra.support import Shape
-from flaxlap._src.kernels.runtime.op import Avals, Op, Pair, Site, Tangent, jvp_through, positional
+from flaxlap._src.kernels.runtime.op import (
+    Avals,
+    Op,
+    ResultsAndTangents,
+    Site,
+    Tangent,
+    by_name,
+    jvp_through,
+    numbered_operands,
+)
 
 
 def reference(
@@ -69,7 +78,7 @@ class Polynomials(Op):
     ) -> None:
         self._monomials, self._rows = sorted(monomials), rows
         plain = factored or (lambda *xs: self._by_table("xla", *xs))
-        super().__init__("polynomials", *positional(plain, count), {})
+        super().__init__("polynomials", numbered_operands(count), by_name(plain), {})
 
     def _by_table(self, kernels: str, *xs: jax.Array) -> tuple[jax.Array]:
         starts, terms = np.cumsum([0, *map(len, xs)]), self._monomials
@@ -93,8 +102,10 @@ class Polynomials(Op):
         one = lambda **named: self._by_table(site.kernels, *named.values())
         return lambda *args: site.batched(one, *args)
 
-    def jvp(self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
-        if not site.expects_accelerator:
+    def jvp(
+        self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]
+    ) -> ResultsAndTangents:
+        if jax.default_backend() == "cpu":
             return jvp_through(site.reference, primals, tangents)
         moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
         places = {i: len(primals) + n for n, i in enumerate(moving)}

@@ -46,7 +46,7 @@ def load(platform: str) -> ctypes.CDLL | None:
 
 @functools.cache
 def fingerprint(platform: str) -> str:
-    """Differs between builds, whose calling conventions may differ."""
+    """Returns a hash that differs between builds, whose calling conventions may differ."""
     return hashlib.sha256(_path(platform).read_bytes()).hexdigest() if load(platform) else ""
 
 
@@ -92,7 +92,7 @@ def is_loaded(platform: str, kernels: str) -> bool:
 
 
 def target(op: str, platform: str) -> str:
-    """The name of the op's custom call, which is registered on first use."""
+    """Returns the name of the op's custom call, and registers it on first use."""
     name = f"flaxlap_{op}"
     with _lock:
         if (name, platform) not in _registered:

@@ -1,14 +1,12 @@
-"""An operation that has an XLA reference and may have native kernels.
+"""An operation that has an XLA reference and may have native kernels, and the choice between them.
 
 The calling convention: the attribute `operands` names the operands that are present, in their order. Every
 operand and result has the same number of leading batch axes, one for each `vmap`. An operand that a batch
 shares has size 1 there.
 """
 
-import contextlib
 import dataclasses
 import functools
-import typing
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -19,70 +17,84 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from flaxlap._src import meshes, programs, trees, versions
+from flaxlap._src import meshes, trees, versions
 from flaxlap._src.algebra.support import Shape
-from flaxlap._src.kernels.runtime import library, partition, self_check
+from flaxlap._src.ir import build
+from flaxlap._src.kernels.runtime import library, self_check
 from flaxlap._src.kernels.runtime.sharing import Work
 
-MAX_BATCH_RANK = 4  # kMaxBatchRank in batched.h
-_WIDE_DTYPES = (np.dtype("float64"), np.dtype("complex128"), np.dtype("int64"))
+MAX_BATCH_RANK = 4  # This equals kMaxBatchRank in batched.h.
 
 Avals = Sequence[jax.core.ShapedArray]
+Shapes = Mapping[str, Shape]  # The shapes of one sample's operands, by name.
 Tangent = jax.Array | ad.Zero
-Pair = tuple[Sequence[jax.Array], Sequence[Tangent]]  # results and their tangents
+ResultsAndTangents = tuple[Sequence[jax.Array], Sequence[Tangent]]
+ArrayFunction = Callable[..., Sequence[jax.Array]]
+
+# All ops bind this primitive. transforms.py has its rules.
+kernel_p = Primitive("flaxlap_kernel")
+kernel_p.multiple_results = True
+
+
+def any_shape(shapes: Shapes) -> bool:
+    return True
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    """Most ops only fill in the fields. The methods are there for the few that must differ."""
+    """Describes an operation and its kernels. Most ops only fill in the fields, and override no method.
+
+    Attributes:
+        operands: The names of all operands that it may have, in their order.
+        reference: Takes one sample's operands by name, and returns a tuple. It defines the op's results and
+            their derivatives.
+        accepts: Has an entry for each platform with a kernel, which tells whether that takes given shapes.
+        has_run: Tells whether the CUDA kernel has run on real hardware at given shapes. If it has not, it
+            needs kernels="native".
+        on_tpu: The TPU kernel, as a function of the site and its operands.
+        composition: Replaces the reference where no kernel runs. It takes `kernels` first, and calls other
+            ops, which may have kernels there.
+        derivative: A jvp rule, for an op whose backward pass has a kernel.
+        checks: The shapes on which a GPU kernel is checked before its first use. They reach every tile size,
+            and both aligned and ragged rows. If `has_run` is false for some shapes, one must be such.
+        admissible: Turns normal random numbers into a valid value of the named operand, for those checks.
+    """
 
     name: str
     operands: tuple[str, ...]
-    # Takes one sample's operands by name, and returns a tuple. Its derivatives are the op's.
     reference: Callable[..., tuple[jax.Array, ...]]
-    # For each platform with a kernel: whether it takes these shapes, without batch axes.
-    accepts: Mapping[str, Callable[[Mapping[str, Shape]], bool]]
-    # Whether the CUDA kernel has run on real hardware at these shapes. If not, it needs kernels="native".
-    has_run: Callable[[Mapping[str, Shape]], bool] = lambda shapes: True
-    # The TPU kernel, as a function of the site and its operands.
-    on_tpu: Callable[..., Sequence[jax.Array]] | None = None
-    # Used in place of the reference where there is no kernel; takes `kernels` first and calls other ops.
+    accepts: Mapping[str, Callable[[Shapes], bool]]
+    has_run: Callable[[Shapes], bool] = any_shape
+    on_tpu: ArrayFunction | None = None
     composition: Callable[..., tuple[jax.Array, ...]] | None = None
-
-    # A jvp rule, for an op whose backward pass has a kernel.
-    derivative: Callable[["Site", Sequence[jax.Array], Sequence[Tangent]], Pair] | None = None
-    # Shapes of one sample's operands on which a GPU kernel is checked before its first use. They reach every
-    # tile size, and both aligned and ragged rows. If `has_run` is false for some shapes, one must be such.
-    checks: Sequence[Mapping[str, Shape]] = ()
-    # Turns normal random numbers into a valid value of the named operand, for those checks.
+    derivative: Callable[["Site", Sequence[jax.Array], Sequence[Tangent]], ResultsAndTangents] | None = None
+    checks: Sequence[Shapes] = ()
     admissible: Callable[[str, np.ndarray], np.ndarray] = lambda name, x: x
 
     def __post_init__(self) -> None:
         if "cpu" in self.accepts:
             library.register_early(self.name)
 
-    @property
-    def is_made_by_tracing(self) -> bool:
-        """Such an op is a new object in each trace."""
-        return type(self) is not Op
-
     def __repr__(self) -> str:
         return self.name
 
     def __call__(self, kernels: str, **operands: jax.Array | None) -> tuple[jax.Array, ...]:
-        present = {name: x for name in self.operands if (x := operands.pop(name, None)) is not None}
-        assert not operands, f"unknown operands {[*operands]}"
-        if kernels == "xla" or any(map(is_split_over_devices, present.values())):
+        """Applies the op to one sample. An operand that is None is absent."""
+        assert operands.keys() <= set(self.operands), f"unknown operands among {list(operands)}"
+        present = {}
+        for name in self.operands:
+            operand = operands.get(name)
+            if operand is not None:
+                present[name] = operand
+        if obstacle(kernels, types_of(list(present.values()))):
             return self.reference(**present)
-        return tuple(Site(self, tuple(present), kernels)(*present.values()))
+        site = Site(self, tuple(present), kernels)
+        return tuple(site(*present.values()))
 
-    def results(self, avals: Avals) -> Avals | None:
-        """The types of one sample's results, if they are known without tracing the reference."""
-        return None
-
-    def work(self, site: "Site", avals: Avals) -> Work | None:
-        """The work of one sample with operands of these types, if a kernel may run on a batch of them."""
-        return _work_of(_traced_reference(site, avals))
+    @property
+    def is_made_by_tracing(self) -> bool:
+        """Whether each trace makes this op anew, so that it cannot be compared by identity."""
+        return type(self) is not Op
 
     @property
     def has_two_kinds_of_operand(self) -> bool:
@@ -91,73 +103,60 @@ class Op:
 
     @property
     def saved_bytes(self) -> int:
-        """What one sample may keep for the backward pass, beside the operands and results."""
+        """The memory that one sample may keep for the backward pass, beside its operands and results."""
         return 0
 
-    def refusal(self, site: "Site", platform: str, avals: Avals) -> str | None:
-        # ROCm runs the CUDA sources.
-        accepts = self.accepts.get(platform, self.accepts.get("cuda") if platform == "rocm" else None)
-        if accepts is None:
-            return f"no {platform} kernel"
+    def results(self, site: "Site", avals: Avals) -> Avals:
+        """Returns the types of one sample's results."""
+        return traced_reference(site, avals).out_avals
+
+    def work(self, site: "Site", avals: Avals) -> Work | None:
+        """Returns the work of one sample, or None if no kernel ever runs on a batch of them."""
+        return _work_of(traced_reference(site, avals))
+
+    def exceeded_limit(self, site: "Site", platform: str, avals: Avals) -> str | None:
+        """Says what the platform's kernel cannot do with operands of these types, if anything."""
         dtypes = {aval.dtype for aval in avals} - {np.dtype(bool), np.dtype("int32")}
-        if dtypes != {np.dtype("float32")} and (dtypes != {np.dtype("float64")} or platform == "tpu"):
+        is_single = dtypes == {np.dtype("float32")}
+        is_double = dtypes == {np.dtype("float64")} and platform != "tpu"
+        if not is_single and not is_double:
             return "dtype " + " and ".join(sorted(map(str, dtypes)))
         if site.batch_rank > MAX_BATCH_RANK:
             return f"more than {MAX_BATCH_RANK} nested vmaps"
-        shapes = {name: aval.shape[site.batch_rank :] for name, aval in zip(site.names, avals)}
-        if not all(aval.size for aval in avals) or not accepts(shapes):
+        accepts = self.accepts[_kernel_family(self, platform)]
+        if not all(aval.size for aval in avals) or not accepts(site.shapes(avals)):
             return "shape"
-        has_run = platform == "cpu" or (
-            platform == "cuda" and self.has_run(shapes) and not self_check.has_old_cuda_device()
-        )
-        if site.kernels == "auto" and not has_run:
-            return 'it has never run on this hardware, so it needs kernels="native"'
-        if site.kernels == self_check.UNCHECKED:
-            return None
-        return self_check.obstacle(self, platform, dtypes.pop(), shapes)
+        return None
 
-    def rewritten(self, site: "Site", avals: Avals) -> Callable[..., Sequence[jax.Array]] | None:
-        """An equal function to lower in this op's place."""
+    def rewritten(self, site: "Site", avals: Avals) -> ArrayFunction | None:
+        """Returns an equal function to lower in this op's place, if its kernel needs the operands changed."""
         return None
 
     def split_rank(self, site: "Site") -> int:
-        """How many leading axes may be split over devices. A result of size 1 there is a sum along it."""
+        """Returns how many leading axes may be split over devices. A result of size 1 there is a sum."""
         return site.batch_rank
 
-    def native(self, site: "Site") -> tuple[Callable[..., Sequence[jax.Array]], str] | None:
-        """A function that calls the kernel, and a hash of it, for an op with a convention of its own."""
+    def native(self, site: "Site") -> tuple[ArrayFunction, str] | None:
+        """Returns a function that calls the kernel, and a hash of it, if the op has its own convention."""
         return None
 
-    def jvp(self, site: "Site", primals: Sequence[jax.Array], tangents: Sequence[Tangent]) -> Pair:
-        return (
-            self.derivative(site, primals, tangents)
-            if self.derivative
-            else jvp_through(site.reference, primals, tangents)
-        )
+    def jvp(
+        self, site: "Site", primals: Sequence[jax.Array], tangents: Sequence[Tangent]
+    ) -> ResultsAndTangents:
+        if self.derivative:
+            return self.derivative(site, primals, tangents)
+        return jvp_through(site.reference, primals, tangents)
 
     def transpose(
         self, site: "Site", cotangents: Sequence[Tangent], *args: jax.Array
     ) -> Sequence[jax.Array | None]:
-        """For an op that is linear in the operands that are not given."""
+        """Transposes the reference, which must be linear in the operands that are not given."""
         linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
-        zeros = [ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in args]
-        pulled = pull_back(
-            site.reference, zeros, linear, dict(enumerate(map(ad.instantiate_zeros, cotangents)))
-        )
-        return [dict(zip(linear, pulled)).get(i) for i in range(len(args))]
-
-
-def is_split_over_devices(x: jax.Array) -> bool:
-    """Whether one sample's array lies in pieces on an explicit mesh axis. A kernel needs it whole."""
-    return meshes.is_split(jax.typeof(x))
-
-
-def positional(
-    fn: Callable[..., Sequence[jax.Array]], count: int
-) -> tuple[tuple[str, ...], Callable[..., tuple[jax.Array, ...]]]:
-    """The operands and the reference of an op, from a function of `count` arrays."""
-    names = tuple(f"x{i}" for i in range(count))
-    return names, lambda **operands: tuple(fn(*(operands[name] for name in names)))
+        zeros = [ad.zeros_like_aval(args[i].aval) for i in linear]
+        primals = trees.replaced(args, linear, zeros)
+        all_cotangents = dict(enumerate(map(ad.instantiate_zeros, cotangents)))
+        pulled = dict(zip(linear, pull_back(site.reference, primals, linear, all_cotangents)))
+        return [pulled.get(i) for i in range(len(args))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,32 +164,30 @@ class Site:
     """One use of an op."""
 
     op: Op
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # The operands that are present.
     kernels: str
     batch_rank: int = 0
-    local: bool = False  # already split over devices
+    local: bool = False  # Whether this is one device's part of a call that is already split.
 
     def __call__(self, *args: jax.Array) -> list[jax.Array]:
         """Binds the op. JAX's caches hold a callable weakly, so an op that a trace made can be freed."""
-        axes = frozenset().union(*map(versions.varying_mesh_axes, args))
-        return list(kernel_p.bind(*(meshes.vary_over(x, axes) for x in args), site=self))
+        return list(kernel_p.bind(*varying_alike(args, args), site=self))
 
-    @property
-    def expects_accelerator(self) -> bool:
-        """Whether to differentiate for an accelerator's kernels. A wrong guess costs only time."""
-        return self.kernels == "native" and jax.default_backend() != "cpu"
+    def shapes(self, avals: Avals) -> Shapes:
+        return {name: aval.shape[self.batch_rank :] for name, aval in zip(self.names, avals)}
 
     def results(self, avals: Avals) -> Avals:
+        """Returns the types of the results, with their batch axes."""
         if not self.batch_rank:
-            return self.op.results(avals) or _traced_reference(self, avals).out_avals
+            return self.op.results(self, avals)
+        # The results take the outermost axis of an operand that has it in full, and split if any is.
         like = max(avals, key=lambda aval: (aval.shape[0] != 1, aval.sharding.spec[0] is not None))
-        inner = dataclasses.replace(self, batch_rank=self.batch_rank - 1)
-        return [
-            versions.batch_type(aval, like) for aval in inner.results([*map(versions.sample_type, avals)])
-        ]
+        inner_site = dataclasses.replace(self, batch_rank=self.batch_rank - 1)
+        inner_results = inner_site.results([versions.sample_type(aval) for aval in avals])
+        return [versions.batch_type(aval, like) for aval in inner_results]
 
     def work(self, avals: Avals) -> Work | None:
-        """The work of one sample, from the types of the whole batch."""
+        """Returns the work of one sample, from the types of the whole batch."""
         for _ in range(self.batch_rank):
             avals = [versions.sample_type(aval) for aval in avals]
         return self.op.work(dataclasses.replace(self, batch_rank=0), avals)
@@ -198,47 +195,90 @@ class Site:
     def batched(self, fn: Callable[..., Any], *args: jax.Array) -> list[jax.Array]:
         """Maps `fn`, which takes one sample's operands by name, over the batch axes."""
 
-        def over(rank: int, *xs: jax.Array) -> Any:
+        def over_axes(rank: int, *arrays: jax.Array) -> Any:
             if not rank:
-                return fn(**dict(zip(self.names, xs)))
-            (size,) = jax.lax.broadcast_shapes(*(x.shape[:1] for x in xs))
-            axes = [0 if x.shape[0] == size else None for x in xs]
-            own = [jax.lax.squeeze(x, [0]) if axis is None else x for x, axis in zip(xs, axes)]
-            return jax.vmap(functools.partial(over, rank - 1), axes)(*own)
+                return fn(**dict(zip(self.names, arrays)))
+            (size,) = batch_shape(arrays, 1)
+            axes = [0 if x.shape[0] == size else None for x in arrays]
+            operands = [jax.lax.squeeze(x, [0]) if axis is None else x for x, axis in zip(arrays, axes)]
+            return jax.vmap(functools.partial(over_axes, rank - 1), axes)(*operands)
 
-        return list(over(self.batch_rank, *args))
+        return list(over_axes(self.batch_rank, *args))
 
     def reference(self, *args: jax.Array) -> list[jax.Array]:
         return self.batched(self.op.reference, *args)
 
     def without_kernel(self, *args: jax.Array) -> list[jax.Array]:
+        """Computes the results without this op's kernel, but perhaps with those of smaller ops."""
         if self.op.composition is None:
             return self.reference(*args)
         return self.batched(functools.partial(self.op.composition, self.kernels), *args)
 
-    def obstacle(self, platform: str, avals: Avals) -> str | None:
-        """Why no kernel runs here, or None if one does. This is the one place that chooses."""
-        if platform != "tpu" and not library.is_loaded(platform, self.kernels):
-            return f"no {platform} kernel library"
-        return self.op.refusal(self, platform, avals)
+
+def obstacle(
+    kernels: str,
+    avals: Avals,
+    site: Site | None = None,
+    platform: str | None = None,
+    *,
+    lowering: mlir.LoweringRuleContext | None = None,
+    with_gradient: bool = False,
+) -> str | None:
+    """Chooses between a kernel and XLA. Returns the reason for XLA, or None if the kernel is to run.
+
+    JAX reveals the facts about a call in stages, and each stage asks here with what it knows:
+
+    1. When the op is called, only the user's option and the types of one sample's operands are known.
+    2. Each `vmap` gives a `site` with one more batch axis.
+    3. Lowering gives the `platform` and its `lowering` context. Differentiation and `explain` come earlier,
+       and ask with the platform that they expect. The former asks for a kernel `with_gradient`.
+    """
+    if kernels == "xla":
+        return 'kernels="xla"'
+    if site is None:
+        # A kernel needs the arrays of one sample whole.
+        is_split = any(meshes.is_split(aval) for aval in avals)
+        return "an array that is split over an explicit mesh axis" if is_split else None
+
+    op = site.op
+    batches = [aval.shape[: site.batch_rank] for aval in avals]
+    if platform is None:
+        work = site.work(avals)
+        is_wasted = work is not None and work.is_wasted(batches, op.has_two_kinds_of_operand)
+        return "the kernel would repeat work that the samples share" if is_wasted else None
+
+    if lowering and kernels == "auto" and versions.is_for_export(lowering):
+        return "an exported program must load where flaxlap is missing or of another version"
+    if platform != "tpu" and not library.is_loaded(platform, kernels):
+        return f"no {platform} kernel library"
+    if _kernel_family(op, platform) not in op.accepts:
+        return f"no {platform} kernel"
+    limit = op.exceeded_limit(site, platform, avals)
+    if limit:
+        return limit
+    if lowering and not site.local and versions.partitioned_devices(lowering) is None:
+        return "XLA cannot ask how to split the call over devices"
+    if with_gradient:
+        work = site.work(avals)
+        if work is not None and not work.repays_weights(batches):
+            return "too few samples to repay each thread's copy of the weights"
+
+    shapes = site.shapes(avals)
+    if kernels == "auto" and platform != "cpu":
+        has_run = platform == "cuda" and op.has_run(shapes) and not self_check.has_old_cuda_device()
+        if not has_run:
+            return 'it has never run on this hardware, so it needs kernels="native"'
+    if kernels == self_check.UNCHECKED:
+        return None
+    return self_check.failure(op, platform, avals[0].dtype, shapes)
 
 
-kernel_p = Primitive("flaxlap_kernel")
-kernel_p.multiple_results = True
+def _kernel_family(op: Op, platform: str) -> str:
+    """Returns the key of `op.accepts` for a platform. ROCm runs the CUDA sources, often with their limits."""
+    return "cuda" if platform == "rocm" and "rocm" not in op.accepts else platform
 
 
-@functools.partial(jax.jit, static_argnames="site")
-def _run(*args: jax.Array, site: Site) -> list[jax.Array]:
-    return kernel_p.bind(*args, site=site)
-
-
-@kernel_p.def_impl
-def _impl(*args: jax.Array, site: Site) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return _run(*args, site=site)
-
-
-def _traced_reference(site: Site, avals: Avals) -> versions.Jaxpr:
+def traced_reference(site: Site, avals: Avals) -> versions.Jaxpr:
     # The types of the results depend on these settings too.
     settings = jax.config.jax_enable_x64, jax.sharding.get_abstract_mesh()
     return _traced_once(site, tuple(avals), settings)
@@ -249,134 +289,84 @@ def _traced_once(site: Site, avals: Avals, settings: Hashable) -> versions.Jaxpr
     return jax.make_jaxpr(site.reference)(*avals)
 
 
-_work_of = functools.lru_cache(maxsize=1024)(Work)
+@functools.lru_cache(maxsize=1024)
+def _work_of(jaxpr: versions.Jaxpr) -> Work:
+    return Work(build.from_jaxpr(jaxpr))
+
+
+def types_of(arrays: Sequence[jax.Array]) -> Avals:
+    return tuple(jax.typeof(x) for x in arrays)
+
+
+def batch_shape(arrays: Sequence[jax.Array | jax.core.ShapedArray], rank: int) -> Shape:
+    return jax.lax.broadcast_shapes(*(x.shape[:rank] for x in arrays))
+
+
+def is_split_over_devices(x: jax.Array) -> bool:
+    """Whether one sample's array lies in pieces on an explicit mesh axis."""
+    return meshes.is_split(jax.typeof(x))
+
+
+def is_shared(x: jax.Array | jax.core.ShapedArray, rank: int) -> bool:
+    """Whether all samples of a batch with `rank` axes share the operand `x`."""
+    return x.shape[:rank] == (1,) * rank
+
+
+def varying_alike(arrays: Sequence[jax.Array], like: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, makes `arrays` vary over every mesh axis over which one of `like` does."""
+    axes = frozenset().union(*map(versions.varying_mesh_axes, like))
+    if not axes:
+        return list(arrays)
+    return [meshes.vary_over(x, axes) for x in arrays]
 
 
 def add_batch_axis(args: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
+    """Gives each of a batching rule's operands a leading batch axis, of size 1 if it had none."""
     return [jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
 
 
-def _mapped_by_jax(
-    fn: Callable[..., Sequence[jax.Array]], axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None]
-) -> tuple[list[jax.Array], list[int | None]]:
-    """A batching rule's results from `vmap` of `fn`. Those that the samples share get no batch axis."""
-    operands, avals = [], []
-    for x, dim in zip(args, dims):
-        operands.append(x if dim is None else jnp.moveaxis(x, dim, 0))
-        avals.append(jax.typeof(x) if dim is None else versions.sample_type(operands[-1]))
-    jaxpr, constants = versions.hoist_constants(jax.make_jaxpr(fn)(*avals))
-    leading = [None] * len(constants) + [None if dim is None else 0 for dim in dims]
-    batched, result_dims = versions.batch_jaxpr(programs.prune(jaxpr), axis, leading)
-    results = versions.as_function(batched)(*constants, *operands)
-    # The kernel's results vary over a mesh as its operands do, and later steps rely on that.
-    axes = frozenset().union(*map(versions.varying_mesh_axes, args))
-    return [meshes.vary_over(y, axes) for y in results], result_dims
+def numbered_operands(count: int) -> tuple[str, ...]:
+    """Returns names for the operands of an op that has no meaningful ones."""
+    return tuple(f"x{i}" for i in range(count))
 
 
-def _batch(
-    axis: Any, args: Sequence[jax.Array], dims: Sequence[int | None], *, site: Site
-) -> tuple[list[jax.Array], list[int | None]]:
-    """Adds a batch axis to the kernel's call, unless the kernel would repeat what its samples share."""
-    mapped = [i for i, dim in enumerate(dims) if dim is not None]
-    if not mapped:
-        results = kernel_p.bind(*args, site=site)
-        return results, [None] * len(results)
-    operands, rank = add_batch_axis(args, dims), site.batch_rank + 1
-    batched = dataclasses.replace(site, batch_rank=rank)
-    work = batched.work([jax.typeof(x) for x in operands])
-    batches = [x.shape[:rank] for x in operands]
-    if work and work.is_wasted(batches, site.op.has_two_kinds_of_operand):
-        return _mapped_by_jax(site.without_kernel, axis, args, dims)
+def by_name(fn: ArrayFunction) -> Callable[..., tuple[jax.Array, ...]]:
+    """Turns a function of positional arrays into the reference of an op with numbered operands."""
 
-    results = batched(*operands)
-    result_dims: list[int | None] = [0] * len(results)
-    shared = work.results_apart_from(mapped) if work else []
-    if shared:
-        # The kernel gives these for each sample, and all that reads them would be repeated too.
-        def shared_results(*xs: jax.Array) -> list[jax.Array]:
-            everything = site.reference(*xs)
-            return [everything[i] for i in shared]
+    def reference(**operands: jax.Array) -> tuple[jax.Array, ...]:
+        args = [operands[name] for name in numbered_operands(len(operands))]
+        return tuple(fn(*args))
 
-        once, once_dims = _mapped_by_jax(shared_results, axis, args, dims)
-        results = trees.replaced(results, shared, once)
-        result_dims = trees.replaced(result_dims, shared, once_dims)
-    return results, result_dims
+    return reference
+
+
+def moving_positions(tangents: Sequence[Any]) -> tuple[int, ...]:
+    """Returns the positions of the tangents that are not symbolic zeros."""
+    return tuple(i for i, tangent in enumerate(tangents) if not isinstance(tangent, (ad.Zero, SymbolicZero)))
 
 
 def jvp_through(fn: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """A primitive's jvp rule from a function that equals it. Zero tangents stay symbolic."""
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, (ad.Zero, SymbolicZero))]
+    """Gives a primitive's jvp from a function that equals it. Zero tangents stay symbolic."""
+    moving = moving_positions(tangents)
 
-    def of_moving(*xs: Any) -> Any:
-        return fn(*trees.replaced(primals, moving, xs))
+    def of_moving(*moved: Any) -> Any:
+        return fn(*trees.replaced(primals, moving, moved))
 
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 def pull_back(
-    fn: Callable[..., Sequence[jax.Array]],
-    primals: Sequence[jax.Array],
-    moving: Sequence[int],
-    cotangents: dict[int, jax.Array],
+    fn: ArrayFunction, primals: Sequence[jax.Array], moving: Sequence[int], cotangents: dict[int, jax.Array]
 ) -> list[jax.Array]:
-    """The cotangents of the moving operands, from those of some results."""
+    """Returns the cotangents of the operands at the positions `moving`, from those of some results."""
 
-    def chosen(*xs: jax.Array) -> list[jax.Array]:
-        results = fn(*trees.replaced(primals, moving, xs))
+    def chosen_results(*moved: jax.Array) -> list[jax.Array]:
+        results = fn(*trees.replaced(primals, moving, moved))
         return [results[i] for i in cotangents]
 
-    return list(jax.vjp(chosen, *(primals[i] for i in moving))[1]([*cotangents.values()]))
+    _, pull = jax.vjp(chosen_results, *(primals[i] for i in moving))
+    return list(pull(list(cotangents.values())))
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, site: Site) -> Any:
-    # The program may have been traced with 64 bits enabled, and be lowered outside that context.
-    is_wide = any(aval.dtype in _WIDE_DTYPES for aval in typing.cast(Avals, ctx.avals_in))
-    with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
-        return _lower_site(ctx, args, site)
-
-
-def _lower_site(ctx: mlir.LoweringRuleContext, args: Sequence[Any], site: Site) -> Any:
-    def lowered(fn: Callable[..., Sequence[jax.Array]]) -> Any:
-        return mlir.lower_fun(fn, multiple_results=True)(ctx, *args)
-
-    platform = versions.lowering_platform(ctx)
-    operands, results = typing.cast(Avals, ctx.avals_in), typing.cast(Avals, ctx.avals_out)
-    # An exported program must load anywhere, also where flaxlap is missing or is of another version.
-    if site.kernels == "auto" and versions.is_for_export(ctx):
-        return lowered(site.without_kernel)
-    devices = () if site.local else versions.partitioned_devices(ctx)
-    if site.obstacle(platform, operands) or devices is None:
-        return lowered(site.without_kernel)
-    rewritten = site.op.rewritten(site, operands)
-    if rewritten:
-        return lowered(rewritten)
-
-    call, fingerprint = site.op.native(site) or (None, "")
-    if platform == "tpu" and site.op.on_tpu:
-        call = functools.partial(site.op.on_tpu, site)
-    if devices:
-        if platform != "tpu" and call is None:
-            # The call of each device is lowered while XLA compiles, which a hit in the cache skips.
-            library.target(site.op.name, platform)
-        local = functools.partial(kernel_p.bind, site=dataclasses.replace(site, local=True))
-        rank = site.op.split_rank(site)
-        sharded = partition.over_batch(local, rank, operands, results, devices)
-        identity = (site, rank, operands, results, fingerprint, library.fingerprint(platform))
-        return versions.lower_partitioned(sharded, ctx, args, devices, repr(identity))
-    if call:
-        return lowered(call)
-    target = library.target(site.op.name, platform)
-    return jax.ffi.ffi_lowering(target)(ctx, *args, operands=" ".join(site.names))
-
-
-kernel_p.def_abstract_eval(lambda *avals, site: site.results(avals))
-versions.register_batching(kernel_p, _batch)
-ad.primitive_jvps[kernel_p] = lambda primals, tangents, *, site: site.op.jvp(site, primals, tangents)
-ad.primitive_transposes[kernel_p] = lambda cotangents, *args, site: site.op.transpose(site, cotangents, *args)
-mlir.register_lowering(kernel_p, _lower)
-for _platform in [*library.PLATFORMS, "tpu"]:
-    # A rule of its own makes JAX lower for this platform separately in a multi-platform export.
-    mlir.register_lowering(kernel_p, functools.partial(_lower), platform=_platform)
-
-# Has no kernel. It is bound under kernels="native", so that a platform with no library always raises.
+# This op has no kernel. It is bound under kernels="native", so that a platform with no library always raises.
 require_library = Op("require_library", ("x",), lambda x: (x,), accepts={})

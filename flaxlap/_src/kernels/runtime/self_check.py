@@ -22,7 +22,7 @@ PLATFORMS = {"cuda", "rocm"}
 UNCHECKED = "unchecked"
 
 _SAMPLES = 3
-_TOLERANCE = 1000  # in epsilons of the largest result
+_TOLERANCE = 1000  # A result may be off by so many epsilons of the largest one.
 
 Shapes = Mapping[str, Shape]
 
@@ -64,14 +64,22 @@ def has_old_cuda_device() -> bool:
     return any(float(getattr(device, "compute_capability", 8)) < 8 for device in _devices("cuda"))
 
 
+def _results_of_all(fn: Callable[..., Any], cases: Sequence[Mapping[str, jax.Array]]) -> list[jax.Array]:
+    results = []
+    for operands in cases:
+        results += jax.vmap(fn)(**operands)
+    return results
+
+
 def _disagreement(op: Checkable, checks: Sequence[Shapes], dtype: np.dtype, device: Any) -> str | None:
+    """Runs the kernel on random operands, and says how it differs from the reference, if it does."""
     rng = np.random.default_rng(0)
     cases = []
     for shapes in checks:
         cases.append({name: _draw(rng, op, name, shape, dtype) for name, shape in shapes.items()})
 
     def run(fn: Callable[..., Any], device: Any) -> list[np.ndarray]:
-        program = jax.jit(lambda cases: [y for case in cases for y in jax.vmap(fn)(**case)])
+        program = jax.jit(functools.partial(_results_of_all, fn))
         with jax.enable_x64(dtype == np.float64), jax.transfer_guard("allow"):
             return jax.device_get(program(jax.device_put(cases, device)))
 
@@ -80,7 +88,9 @@ def _disagreement(op: Checkable, checks: Sequence[Shapes], dtype: np.dtype, devi
     except (RuntimeError, FloatingPointError) as error:
         return f"it did not run ({error})"
     # The CPU compiles the reference sooner, if JAX may use it.
-    for actual, expected in zip(results, run(op.reference, [*_devices("cpu"), device][0])):
+    cpus = _devices("cpu")
+    references = run(op.reference, cpus[0] if cpus else device)
+    for actual, expected in zip(results, references):
         deviation = np.abs(actual - expected).max() / np.abs(expected).max()
         if not deviation <= _TOLERANCE * np.finfo(dtype).eps:
             return f"it is off by {deviation:.1e} of the largest result"
@@ -92,6 +102,7 @@ def _check(op: Checkable, platform: str, dtype: np.dtype, has_run: bool) -> str 
     checks = [shapes for shapes in op.checks if op.has_run(shapes) == has_run]
     if not checks:
         return "no self-check covers this shape"
+    # The first device of each kind stands for the others.
     devices = {device.device_kind: device for device in reversed(_devices(platform))}
     if not devices:
         return f"no {platform} device to check the kernel on"
@@ -112,8 +123,8 @@ def _check(op: Checkable, platform: str, dtype: np.dtype, has_run: bool) -> str 
     return None
 
 
-def obstacle(op: Checkable, platform: str, dtype: np.dtype, shapes: Shapes) -> str | None:
-    """Why the op's kernel cannot be trusted here with operands of these shapes, or None if it can."""
+def failure(op: Checkable, platform: str, dtype: np.dtype, shapes: Shapes) -> str | None:
+    """Says why the op's kernel cannot be trusted here with operands of these shapes, if it cannot."""
     if platform not in PLATFORMS:
         return None
     has_run = op.has_run(shapes)
