@@ -8,7 +8,7 @@ from flaxlap._src.kernels.attention import attention
 from flaxlap._src.kernels.dense import dense, product
 from flaxlap._src.kernels.elementwise import elementwise
 from flaxlap._src.kernels.elementwise_backward import elementwise_backward
-from flaxlap._src.kernels.factors import cholesky, inverse, orthonormal, split_inverse
+from flaxlap._src.kernels.factors import column_sizes, elimination, inverse, rotation, split_inverse
 from flaxlap._src.kernels.grouped import grouped
 from flaxlap._src.kernels.inner import inner
 from flaxlap._src.kernels.norm import layer_norm, rms_norm
@@ -35,7 +35,10 @@ AXES = {
     | dict(query_laplacian="nhd", key_laplacian="mhd", value_laplacian="mhe")
     | dict(bias_jacobian="khnm", bias_laplacian="hnm", mask="hnm", diagonal="k"),
     slogdet: dict(matrix="gnn", jacobian="kgnn", laplacian="gnn", diagonal="k"),
-    **{op: dict(matrix="gnn") for op in (inverse, split_inverse, orthonormal, cholesky)},
+    **{op: dict(matrix="gnn") for op in (inverse, split_inverse)},
+    column_sizes: dict(jacobian="kn"),
+    rotation: dict(gram="nn", sizes="n", start="nn"),
+    elimination: dict(gram="nn"),
     traces: dict(transposed="gnn", jacobian="kgnn"),
     elementwise_backward: dict(
         jacobian="kro", of_jacobian="kro", of_laplacian="ro", laplacian="ro", **_ACTIVATION
@@ -56,8 +59,9 @@ _REQUIRED = {
     traces: 2,
     inverse: 1,
     split_inverse: 1,
-    orthonormal: 1,
-    cholesky: 1,
+    column_sizes: 1,
+    rotation: 3,
+    elimination: 1,
     elementwise_backward: 4,
     polynomial: 4,
 }
@@ -117,11 +121,12 @@ CASES = {
     ),
     "slogdet_bare": (slogdet, dict(k=1, g=1, n=1), ""),
     "slogdet_small": (slogdet, dict(k=7, g=5, n=7), "laplacian diagonal"),
+    "slogdet_many_lanes": (slogdet, dict(k=32, g=2, n=13), "laplacian diagonal"),
     "slogdet_medium": (slogdet, dict(k=4, g=2, n=21), "laplacian"),
     "slogdet_large": (slogdet, dict(k=2, g=1, n=64), "laplacian"),
     **{
-        f"{op}_{n}": (op, dict(g=2, n=n), "")
-        for op in (inverse, split_inverse, orthonormal, cholesky)
+        f"{op}_{n}": (op, dict(g=2, k=5, n=n), "")
+        for op in (inverse, split_inverse, column_sizes, rotation, elimination)
         for n in (1, 37)
     },
 }
@@ -138,6 +143,8 @@ def _draw(rng, name, shape):
         return x * (abs(place) < 0.25)
     if name == "gram":
         return x + x.swapaxes(-1, -2)
+    if name == "sizes":  # in a few classes, none near the border of its own
+        return 32.0 ** rng.integers(0, 3, shape) * rng.uniform(1, 1.5, shape)
     if name == "probabilities":
         return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
     if name == "matrix":  # well conditioned, but only with pivoting
@@ -154,8 +161,9 @@ def operands(case, dtype, batch=(), shared=()):
         name, _, collapsed = word.partition(":")
         shape = tuple(1 if axis in ("1", collapsed) else sizes[axis] for axis in AXES[op][name])
         x = _draw(rng, name, shape if name in shared else batch + shape)
-        if op is cholesky:
-            x = x @ x.mT
+        if op in (rotation, elimination) and name != "sizes":  # well conditioned
+            x = _draw(rng, "matrix", x.shape)
+            x = x @ x.mT if name == "gram" else x
         if name == "stops":
             x = np.sort(rng.integers(0, sizes["t"], x.shape, np.int32))
             x[..., -1] = sizes["t"]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from flaxlap._src.kernels.slogdet import slogdet
 from tests.kernels import cases
 
 pytestmark = pytest.mark.needs_kernels
@@ -102,14 +103,24 @@ def test_gradient_matches_reference(case, batch):
 
 
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])
-def test_rows_are_orthonormal_at_any_rank_and_scale(scale):
-    op, arrays = cases.operands("orthonormal_37", np.float32)
-    arrays["matrix"][:, 3:] = arrays["matrix"][:, :1]
-    (rows,) = op("native", matrix=arrays["matrix"] * np.float32(scale))
-    np.testing.assert_allclose(rows @ rows.mT, np.broadcast_to(np.eye(37), rows.shape), atol=1e-5)
+def test_rotation_is_orthogonal_at_any_rank_and_scale(scale):
+    op, arrays = cases.operands("rotation_37", np.float32)
+    arrays["gram"] = np.outer(arrays["gram"][0], arrays["gram"][0]) * np.float32(scale)
+    arrays["sizes"][:3] = 0, np.nan, np.inf
+    (rotation,) = op("native", **arrays)
+    np.testing.assert_allclose(rotation @ rotation.T, np.eye(37), atol=1e-5)
 
 
-def test_indefinite_matrix_has_no_cholesky_factor():
-    op, arrays = cases.operands("cholesky_37", np.float32)
-    arrays["matrix"][1, 20, 20] = -1
-    assert np.isnan(op("native", **arrays)[1]).any((1, 2)).tolist() == [False, True]
+@pytest.mark.parametrize("coupling", [1 - 1e-4, 2], ids=["ill_conditioned", "indefinite"])
+def test_unstable_elimination_is_left_out(coupling):
+    op, _ = cases.operands("elimination_37", np.float32)
+    gram = np.array([[1, coupling], [coupling, 1]], np.float32)
+    for kernels in ("native", "xla"):
+        np.testing.assert_array_equal(op(kernels, gram=gram), [np.eye(2)] * 2)
+
+
+@pytest.mark.parametrize("size", [2, 13])
+def test_complex_determinants_match_reference(size):
+    op, real = cases.operands((slogdet, dict(k=17, g=2, n=size), "laplacian diagonal"), np.float64)
+    arrays = real | {f"{name}_imag": 0.3 * real[name][::-1] for name in ("matrix", "jacobian", "laplacian")}
+    cases.assert_agree(op("native", **arrays), cases.reference(op, arrays), np.float64)

@@ -11,7 +11,6 @@ elimination, subtracts larger columns from smaller ones in the ratio of their si
 """
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -25,32 +24,35 @@ from flaxlap._src.algebra.metric import HIGHEST, Dense, Diagonal, Metric
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.algebra.term import Term, masked
 from flaxlap._src.kernels import factors
+from flaxlap._src.kernels.dense import product
+from flaxlap._src.kernels.factors.restarts import largest
 
-# An elimination that would magnify rounding errors more than this is left out.
-_MAX_GROWTH = 16
-# The largest entry in a row of J is taken to be at most this many times the typical one.
-_MAX_SPREAD = 64
-# Columns are rotated into each other only if their sizes differ by less than this factor.
-_LIKE_SIZE = 16
 # Couplings of this many epsilons are the rounding errors of G itself.
 _ROUNDING = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Restarted:
-    """The metric after a restart, and the way back from it."""
+    """The metric after a restart, and the way back from it.
+
+    Q is the product of `rotated`, of shape [K, entries], and `elimination`. Both are None if there was no
+    restart after all.
+    """
 
     metric: Metric
-    before: Term | None = None  # Q, of shape [K, entries]; None if there was no restart after all
+    rotated: Term | None = None
+    elimination: jax.Array | None = None
 
     def finish(self, x: Operand) -> Operand:
-        """The chain rule, back to the inputs before the restart."""
-        if self.before is None or not is_jet(x):
+        """Applies the chain rule, back to the inputs before the restart."""
+        if self.rotated is None or self.elimination is None or not is_jet(x):
             return x
-        inner = x.jacobian.dense(self.metric.size, x.dtype)
-        wide = jnp.promote_types(self.before.data.dtype, x.dtype)
-        data = jnp.tensordot(self.before.data.astype(wide), inner.astype(wide), 1, precision=HIGHEST)
-        term = Term(data.astype(x.dtype), self.before.index.reshape(-1, *[1] * x.ndim))
+        wide = jnp.promote_types(self.elimination.dtype, x.dtype)
+        inner = x.jacobian.dense(self.metric.size, x.dtype).astype(wide)
+        # Most results are small, so that Q is not worth forming.
+        inner = jnp.tensordot(self.elimination.astype(wide), inner, 1, precision=HIGHEST)
+        data = jnp.tensordot(self.rotated.data.astype(wide), inner, 1, precision=HIGHEST)
+        term = Term(data.astype(x.dtype), self.rotated.index.reshape(-1, *[1] * x.ndim))
         return JetArray.of(x.value, Jacobian.of(x.shape, [term]), x.laplacian)
 
 
@@ -67,28 +69,9 @@ def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision=HIGHEST)
 
 
-def _largest(sizes: jax.Array, axis: int) -> jax.Array:
-    """The largest of each row or column, or 1 where that is no number to divide by."""
-    largest = jnp.max(sizes, axis, keepdims=True)
-    return jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
-
-
-def _typical_sizes(sizes: jax.Array) -> jax.Array:
-    """The geometric mean of each row, in which zeros and negligible entries have little say."""
-    largest = _largest(sizes, 1)
-    counts = sizes > 0
-    logarithms = jnp.where(counts, jnp.log(jnp.where(counts, sizes / largest, 1)), 0)
-    mean = logarithms.sum(1, keepdims=True) / jnp.maximum(counts.sum(1, keepdims=True, dtype=sizes.dtype), 1)
-    return largest * jnp.maximum(jnp.exp(mean), 1 / _MAX_SPREAD)
-
-
-def _column_sizes(jacobian: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The size of each column of J, with each row divided by its own size. Returns those of the rows too."""
-    sizes = abs(jacobian)
-    # If one input has far larger derivatives than the others, the largest entries are all its own, and some
-    # of them are small by chance. So they serve only to bring the rows to one size.
-    row_sizes = _typical_sizes(sizes / _largest(sizes, 0))
-    return jnp.max(sizes / row_sizes, 0), row_sizes
+def _times(rows: jax.Array, matrix: jax.Array, kernels: str) -> jax.Array:
+    """Multiplies by the kernel, which for the Gram matrix of a tall J is twice as fast as XLA on a CPU."""
+    return product(kernels, rows=rows, kernel=matrix)[0]
 
 
 def _row_weights(row_sizes: jax.Array, index: Index, metric: Metric) -> jax.Array:
@@ -99,42 +82,7 @@ def _row_weights(row_sizes: jax.Array, index: Index, metric: Metric) -> jax.Arra
     if diagonal is None:
         return jnp.ones_like(row_sizes)
     weights = jnp.sqrt(abs(lax.stop_gradient(diagonal)))
-    return weights / _largest(weights * row_sizes, 0)
-
-
-def _sorting_matrix(sizes: jax.Array) -> jax.Array:
-    """The permutation P for which sizes @ P descends. JAX could not batch a sort over every mesh."""
-    places = np.arange(len(sizes), dtype=np.int32)
-    is_tie_ahead = (sizes[None] == sizes[:, None]) & (places[None] < places[:, None])
-    ranks = jnp.sum((sizes[None] > sizes[:, None]) | is_tie_ahead, 1, dtype=jnp.int32)
-    return (ranks[:, None] == places[None]).astype(sizes.dtype)
-
-
-def _rotation(balanced: jax.Array, sizes: jax.Array, kernels: str) -> jax.Array:
-    """An orthogonal matrix that mixes only columns of like size, by one step of subspace iteration.
-
-    `balanced` is J with its columns divided by their `sizes`, which descend. Among columns of like size, the
-    first ones of the result hold the largest directions.
-    """
-    count = len(sizes)
-    classes = jnp.floor((jnp.log(_largest(sizes, 0)) - jnp.log(sizes)) / math.log(_LIKE_SIZE))
-    is_alike = classes[:, None] == classes[None]
-    start = jnp.asarray(np.random.default_rng(0).normal(size=(count, count)), sizes.dtype)
-    iterate = _dot(masked(start.T, is_alike), masked(_dot(balanced.T, balanced), is_alike))
-    ((rows,),) = factors.orthonormal(kernels, matrix=iterate[None])
-    return jnp.where(jnp.isfinite(rows).all(), rows.T, jnp.eye(count, dtype=rows.dtype))
-
-
-def _elimination(gram: jax.Array, kernels: str) -> tuple[jax.Array, jax.Array]:
-    """Returns U and its inverse, for gram = U^T diagonal U. They are identities if U is ill conditioned."""
-    identity = jnp.eye(len(gram), dtype=gram.dtype)
-    lengths = jnp.sqrt(jnp.diagonal(gram))
-    (factor,), (inverse,) = factors.cholesky(kernels, matrix=(gram / jnp.outer(lengths, lengths))[None])
-    pivots = jnp.diagonal(factor) * lengths
-    upper = factor * lengths[None] / pivots[:, None]
-    is_stable = jnp.all((abs(inverse) < _MAX_GROWTH) & (abs(upper) < _MAX_GROWTH))
-    inverse = inverse * pivots[None] / lengths[:, None]
-    return jnp.where(is_stable, upper, identity), jnp.where(is_stable, inverse, identity)
+    return weights / largest(weights * row_sizes, 0)
 
 
 def _without_rounding(gram: jax.Array) -> jax.Array:
@@ -146,24 +94,27 @@ def _without_rounding(gram: jax.Array) -> jax.Array:
     return gram - masked(couplings, is_rounding.all())
 
 
-def _factorise(jacobian: Term, metric: Metric, kernels: str) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns Q, R and G for a Jacobian of shape [K, entries]."""
+def _factorise(jacobian: Term, metric: Metric, kernels: str) -> tuple[jax.Array, Restarted]:
+    """Returns R for a Jacobian of shape [K, entries], and what follows from Q."""
+    count = jacobian.data.shape[1]
     with jax.debug_nans(False), jax.debug_infs(False):
-        fixed = lax.stop_gradient(jacobian.data)
-        sizes, row_sizes = _column_sizes(fixed)
-        weights = _row_weights(row_sizes, jacobian.index, metric)
-        order = _sorting_matrix(sizes)
+        sizes, row_sizes = factors.column_sizes(kernels, jacobian=lax.stop_gradient(jacobian.data))
+        weights = _row_weights(row_sizes[:, None], jacobian.index, metric)
+
+        def weighted_gram(columns: jax.Array) -> jax.Array:
+            weighted = weights * lax.stop_gradient(columns)
+            return _times(weighted.T, weighted, kernels)
+
         # A column of zeros mixes with no other, so any unit in the range of the others will do.
-        units = jnp.where(sizes > 0, sizes, _largest(sizes, 0))[None]
+        units = jnp.where(sizes > 0, sizes, largest(sizes, 0))[None]
         balanced = jacobian.data / units
-        in_order = _dot(weights * lax.stop_gradient(balanced), order)
-        rotation = _dot(order, _rotation(in_order, _dot(sizes, order), kernels))
-        rotated = _dot(balanced, rotation)
-        weighted = weights * lax.stop_gradient(rotated)
-        upper, inverse = _elimination(_dot(weighted.T, weighted), kernels)
-    gram = _dot(rotated.T, metric.lower(jacobian.with_data(rotated), jacobian.index))
+        start = jnp.asarray(np.random.default_rng(0).normal(size=(count, count)).T, sizes.dtype)
+        (rotation,) = factors.rotation(kernels, gram=weighted_gram(balanced), sizes=sizes, start=start)
+        rotated = jacobian.with_data(_dot(balanced, rotation))
+        upper, inverse = factors.elimination(kernels, gram=weighted_gram(rotated.data))
+    gram = _times(rotated.data.T, metric.lower(rotated, jacobian.index), kernels)
     gram = _without_rounding(_dot(inverse.T, _dot(gram, inverse)))
-    return _dot(rotated, inverse), _dot(upper, rotation.T) * units, gram
+    return _dot(upper, rotation.T) * units, Restarted(Dense(count, gram), rotated, inverse)
 
 
 def _is_worthwhile(x: JetArray, metric: Metric) -> bool:
@@ -181,8 +132,8 @@ def begin(x: Operand, metric: Metric, kernels: str) -> tuple[Operand, Restarted]
     # An entry that has no finite derivative takes its NaN along in the new jet, where it can be dropped.
     is_finite = jnp.isfinite(data).any(0, keepdims=True)
     nans = jnp.where(is_finite, 1, lax.stop_gradient(data[:1]))
-    q, r, gram = _factorise(term.with_data(masked(data, is_finite)), metric, kernels)
+    r, restarted = _factorise(term.with_data(masked(data, is_finite)), metric, kernels)
 
     index = np.arange(x.size).reshape(-1, *[1] * x.ndim)
     jacobian = Jacobian.of(x.shape, [Term((r * nans).reshape(x.size, *x.shape), index)])
-    return JetArray.of(x.value, jacobian, x.laplacian), Restarted(Dense(x.size, gram), term.with_data(q))
+    return JetArray.of(x.value, jacobian, x.laplacian), restarted

@@ -5,15 +5,12 @@
 
 inline constexpr int64_t kBlockLines = 96;
 
-// The side features are sparse blocks that were padded to common slots. An empty range is {size, 0}.
+// Returns the part of a line that holds its nonzero entries, or {size, 0} if it has none. The side features
+// are sparse blocks that were padded to common slots, so this part is often short.
 template <class T>
-Range WithoutZerosAtTheEnds(const T* line, int64_t size) {
-  constexpr int kStep = 8;
-  auto is_zero = [](const T* from) {
-    int nonzero = 0;
-    for (int i = 0; i < kStep; ++i) nonzero |= from[i] != 0;
-    return !nonzero;
-  };
+FLAXLAP_INLINE Range WithoutZerosAtTheEnds(const T* line, int64_t size) {
+  constexpr int kStep = kLanes<T>;
+  const auto is_zero = [](const T* from) FLAXLAP_INLINE_LAMBDA { return Sum<T>(Abs<T>(Load(from))) == 0; };
   Range live{0, size};
   while (live.stop - live.start >= kStep && is_zero(line + live.start)) live.start += kStep;
   while (live.stop - live.start >= kStep && is_zero(line + live.stop - kStep)) live.stop -= kStep;

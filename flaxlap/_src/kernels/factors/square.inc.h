@@ -1,5 +1,30 @@
 // Square matrices and their inverses.
 
+// A number in each lane. The imaginary parts stay zero for real matrices.
+template <class T>
+struct Numbers {
+  Vector<T> real = {}, imaginary = {};
+
+  FLAXLAP_INLINE void Add(const Numbers& other, T factor) {
+    real += factor * other.real;
+    imaginary += factor * other.imaginary;
+  }
+};
+
+// Calls add(sum, i) for each i of the range. Two sums take turns, so that an addition need not wait.
+template <class T, class Add>
+FLAXLAP_INLINE Numbers<T> SumOver(Range range, Add add) {
+  Numbers<T> even, odd;
+  int64_t i = range.start;
+  for (; i + 1 < range.stop; i += 2) {
+    add(even, i);
+    add(odd, i + 1);
+  }
+  if (i < range.stop) add(even, i);
+  even.Add(odd, 1);
+  return even;
+}
+
 // A square matrix in scratch memory, whose entries S are T or std::complex<T>. A row holds the real parts and
 // then any imaginary parts, each padded to whole vectors.
 template <class T, class S>
@@ -7,6 +32,9 @@ struct Square {
   static constexpr bool kComplex = !std::is_same_v<S, T>;
   T* data;
   int64_t n, half = Padded<T>(n), stride = kComplex ? 2 * half : half;
+
+  // Returns the first column of the vector that holds column j.
+  static FLAXLAP_INLINE int64_t VectorStart(int64_t j) { return j / kLanes<T> * kLanes<T>; }
 
   FLAXLAP_INLINE T* Row(int64_t i) const { return data + i * stride; }
 
@@ -18,29 +46,54 @@ struct Square {
     }
   }
 
-  // The 1-norm, by which LAPACK chooses pivots too.
+  // Returns the 1-norm of an entry, by which LAPACK chooses pivots too.
   FLAXLAP_INLINE T Size(int64_t i, int64_t j) const {
     return kComplex ? std::abs(Row(i)[j]) + std::abs(Row(i)[half + j]) : std::abs(Row(i)[j]);
   }
 
-  // The same for a vector of entries, from column j on.
+  // Returns the same for a vector of entries, from column j on.
   FLAXLAP_INLINE Vector<T> Sizes(int64_t i, int64_t j) const {
     const Vector<T> real = Abs<T>(Load(Row(i) + j));
     return kComplex ? real + Abs<T>(Load(Row(i) + half + j)) : real;
   }
 
   void SetToIdentity() const {
-    std::fill_n(data, n * stride, T(0));
+    SetToZero();
     for (int64_t i = 0; i < n; ++i) Row(i)[i] = 1;
   }
 
-  void Swap(int64_t i, int64_t other) const { std::swap_ranges(Row(i), Row(i + 1), Row(other)); }
+  FLAXLAP_INLINE void Set(int64_t i, int64_t j, S entry) const {
+    Row(i)[j] = std::real(entry);
+    if constexpr (kComplex) Row(i)[half + j] = entry.imag();
+  }
+
+  void SetToZero() const { std::fill_n(data, n * stride, T(0)); }
+
+  // Read and Write copy the real parts from and to an array without padding.
+  void Read(const T* from) const {
+    for (int64_t i = 0; i < n; ++i) CopyPadded(from + i * n, n, Row(i));
+  }
+
+  void Write(T* to) const {
+    for (int64_t i = 0; i < n; ++i, to += n)
+      ForVectors<T>(n, [&](int64_t j, auto part) { Store(to + j, Load(Row(i) + j), part); });
+  }
+
+  void CopyTo(const Square other) const { std::copy_n(data, n * stride, other.data); }
+
+  FLAXLAP_INLINE void Swap(int64_t i, int64_t other) const {
+    for (int64_t j = 0; j < stride; j += kLanes<T>) {
+      const Vector<T> entries = Load(Row(i) + j);
+      Store(Row(i) + j, Load(Row(other) + j));
+      Store(Row(other) + j, entries);
+    }
+  }
 
   void SwapColumns(int64_t j, int64_t other) const {
     for (T* part = data; part < Row(n); part += half) std::swap(part[j], part[other]);
   }
 
-  // The row, from c on, with the largest entry in column c.
+  // Returns the row, from c on, with the largest entry in column c.
   FLAXLAP_INLINE int64_t PivotRow(int64_t c) const {
     int64_t best = c;
     T largest = Size(c, c);
@@ -56,15 +109,10 @@ struct Square {
     for (int64_t j = 0; j < stride; j += kLanes<T>) Store(Row(i) + j, factor * Load(Row(i) + j));
   }
 
-  // Row i -= factor times the other row, from about the column `start` on.
+  // Subtracts a multiple of another row from row i, in the vectors that hold the columns from `start` on.
   FLAXLAP_INLINE void Subtract(int64_t i, S factor, int64_t other, int64_t start) const {
-    Subtract(i, factor, other, start, n);
-  }
-
-  // The same, in the vectors that hold the columns from `start` up to `stop`.
-  FLAXLAP_INLINE void Subtract(int64_t i, S factor, int64_t other, int64_t start, int64_t stop) const {
     T *const to = Row(i), *const from = Row(other);
-    for (int64_t j = start / kLanes<T> * kLanes<T>; j < stop; j += kLanes<T>) {
+    for (int64_t j = VectorStart(start); j < n; j += kLanes<T>) {
       if constexpr (kComplex) {
         const Vector<T> x = Load(from + j), y = Load(from + half + j);
         Store(to + j, Load(to + j) - factor.real() * x + factor.imag() * y);
@@ -73,6 +121,23 @@ struct Square {
         Store(to + j, Load(to + j) - factor * Load(from + j));
       }
     }
+  }
+
+  // Subtracts factors(i, c) times row c from row i, for each c in `rows`, but only in the vector at column j.
+  FLAXLAP_INLINE void SubtractRows(int64_t i, const Square factors, Range rows, int64_t j) const {
+    const auto add = [&](Numbers<T>& sum, int64_t c) FLAXLAP_INLINE_LAMBDA {
+      const S factor = factors(i, c);
+      const Vector<T> x = Load(Row(c) + j);
+      sum.real += std::real(factor) * x;
+      if constexpr (kComplex) {
+        const Vector<T> y = Load(Row(c) + half + j);
+        sum.real -= factor.imag() * y;
+        sum.imaginary += factor.real() * y + factor.imag() * x;
+      }
+    };
+    const Numbers<T> sum = SumOver<T>(rows, add);
+    Store(Row(i) + j, Load(Row(i) + j) - sum.real);
+    if constexpr (kComplex) Store(Row(i) + half + j, Load(Row(i) + half + j) - sum.imaginary);
   }
 
   FLAXLAP_INLINE void Divide(int64_t i, S divisor) const {
@@ -89,44 +154,18 @@ struct Square {
     }
   }
 
-  // The library's complex product also checks for NaN, which would double the cost of a trace.
-  static FLAXLAP_INLINE S Times(S a, S b) {
-    if constexpr (kComplex) {
-      return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
-    } else {
-      return a * b;
+  // Inverts the upper triangle of `a`.
+  void SetToInverseOfUpper(const Square a) const {
+    SetToIdentity();
+    for (int64_t i = n - 1; i >= 0; --i) {
+      for (int64_t j = VectorStart(i); j < n; j += kLanes<T>)
+        SubtractRows(i, a, {i + 1, std::min(n, j + kLanes<T>)}, j);
+      Divide(i, a(i, i));
     }
-  }
-
-  S Trace() const {
-    S total = 0;
-    for (int64_t i = 0; i < n; ++i) total += (*this)(i, i);
-    return total;
-  }
-
-  S TraceOfSquare() const {
-    const auto pair = [&](int64_t i, int64_t j) { return Times((*this)(i, j), (*this)(j, i)); };
-    S total = 0;
-    for (int64_t i = 0; i < n; ++i) {
-      S even = 0, odd = 0;
-      int64_t j = 0;
-      for (; j + 1 < i; j += 2) {
-        even += pair(i, j);
-        odd += pair(i, j + 1);
-      }
-      if (j < i) even += pair(i, j);
-      total += T(2) * (even + odd) + pair(i, i);
-    }
-    return total;
   }
 };
 
-template <class T>
-FLAXLAP_INLINE Vector<T> Larger(Vector<T> a, Vector<T> b) {
-  return b > a ? b : a;
-}
-
-// The powers of two that bring the magnitudes nearest to 1. They and their inverses are normal numbers.
+// Returns the powers of two that bring the magnitudes nearest to 1. They and their inverses are normal.
 template <class T>
 FLAXLAP_INLINE Vector<T> ScalesFor(Vector<T> magnitudes) {
   constexpr Word<T> kExponentUnit = Word<T>{1} << (std::numeric_limits<T>::digits - 1);
@@ -135,148 +174,186 @@ FLAXLAP_INLINE Vector<T> ScalesFor(Vector<T> magnitudes) {
   return T(1) / (Vector<T>)(((Bits<T>)clipped + kExponentUnit / 2) & -kExponentUnit);
 }
 
-// The inverse of a matrix A as two factors: A^-1 = upper lower P, where row i of P A is row order[i] of A.
-// Both are triangular, except that the last row of `upper` is swapped with another. inverses.py does the
-// same in XLA, and says why the factors are kept apart.
-template <class T, class S>
-struct SplitInverse {
-  Square<T, S> upper, lower;
-  int64_t* order;
-  T* row_scales;  // has room for two padded rows
-  T* column_scales = row_scales + upper.half;
-
-  // Sets `upper` to the whole inverse of `a`, which it overwrites. Returns the sign and log |det|.
-  std::pair<S, T> SetWhole(const Square<T, S> a) const {
-    static_assert(!Square<T, S>::kComplex);
-    Equilibrate(a);
-    const std::pair<S, T> determinant = Eliminate(a);
-    for (int64_t i = a.n - 1; i >= 0; --i) {
-      for (int64_t c = i + 1; c < a.n; ++c) lower.Subtract(i, a(i, c), c, 0);
-      lower.Divide(i, a(i, i));
-      for (int64_t j = 0; j < a.n; ++j) upper.Row(i)[order[j]] = column_scales[i] * lower(i, j);
+// Sums logarithms, but takes only a few: it multiplies their arguments for as long as that stays in range.
+class SumOfLogarithms {
+ public:
+  FLAXLAP_INLINE void AddLogarithmOf(double x) {
+    const double product = product_ * x;
+    if (product > 1e-200 && product < 1e200) {
+      product_ = product;
+    } else {
+      sum_ += std::log(x);
     }
-    return determinant;
   }
 
-  // Sets the factors to those of `a`, which it overwrites. Returns the sign and log |det|.
-  std::pair<S, T> Set(const Square<T, S> a) const {
+  double Total() const { return sum_ + std::log(product_); }
+
+ private:
+  double sum_ = 0, product_ = 1;
+};
+
+// The inverse of a matrix A as two triangular factors: A^-1 = Q upper lower P. Row i of P A is row order[i]
+// of A, and Q swaps the column `weakest` with the last one. inverses.py does the same in XLA, and says why
+// the factors are kept apart.
+template <class T, class S>
+class SplitInverse {
+ public:
+  const Square<T, S> upper, lower;
+  std::vector<int64_t> order;
+  int64_t weakest = 0;
+  S sign = 0;
+  T logarithm = 0;  // This is log |det A|.
+
+  SplitInverse(Square<T, S> upper, Square<T, S> lower)
+      : upper(upper),
+        lower(lower),
+        order(upper.n),
+        row_scales_(upper.half),
+        late_scales_(upper.half),
+        column_scales_(upper.half) {}
+
+  // Sets the factors to those of `a`, which it overwrites.
+  void Set(const Square<T, S> a) {
+    const int64_t n = a.n, last = n - 1;
     Equilibrate(a);
     // Row pivoting puts a small pivot last if two rows nearly agree, but not if two columns do.
-    std::copy_n(a.data, a.n * a.stride, upper.data);
-    const int64_t weakest = WeakestColumn(upper), last = a.n - 1;
-    a.SwapColumns(weakest, last);
-    std::swap(column_scales[weakest], column_scales[last]);
-    std::pair<S, T> determinant = Eliminate(a);
-    upper.SetToIdentity();
-    for (int64_t i = a.n - 1; i >= 0; --i) {
-      for (int64_t c = i + 1; c < a.n; ++c) upper.Subtract(i, a(i, c), c, c);
-      upper.Divide(i, a(i, i));
-    }
-    for (int64_t i = 0; i < a.n; ++i) upper.Scale(i, column_scales[i]);
+    a.CopyTo(lower);
+    Eliminate(a);
+    weakest = SmallestPivot(a);
     if (weakest != last) {
-      upper.Swap(weakest, last);
-      determinant.first = S(0) - determinant.first;
+      lower.CopyTo(a);
+      a.SwapColumns(weakest, last);
+      std::swap(column_scales_[weakest], column_scales_[last]);
+      Eliminate(a);
+      sign = -sign;
     }
-    return determinant;
+    FindDeterminant(a);
+    InvertLower();
+    upper.SetToInverseOfUpper(a);
+    for (int64_t i = 0; i < n; ++i) upper.Scale(i, column_scales_[i]);
   }
 
-  // The column that gets the smallest pivot in an elimination with row pivoting. Overwrites `a`.
-  static int64_t WeakestColumn(const Square<T, S> a) {
-    int64_t weakest = 0;
-    T smallest = std::numeric_limits<T>::infinity();
-    for (int64_t c = 0; c < a.n; ++c) {
-      const int64_t best = a.PivotRow(c);
-      if (best != c) a.Swap(c, best);
-      const S pivot = a(c, c);
-      if (a.Size(c, c) < smallest) {
-        smallest = a.Size(c, c);
-        weakest = c;
-      }
-      for (int64_t i = c + 1; i < a.n; ++i) a.Subtract(i, a(i, c) / pivot, c, c);
+  // Sets `upper` to the whole inverse of `a`, which it overwrites.
+  void SetWhole(const Square<T, S> a) {
+    const int64_t n = a.n;
+    Equilibrate(a);
+    Eliminate(a);
+    FindDeterminant(a);
+    InvertLower();
+    for (int64_t i = n - 1; i >= 0; --i) {
+      for (int64_t j = 0; j < n; j += kLanes<T>) lower.SubtractRows(i, a, {i + 1, n}, j);
+      lower.Divide(i, a(i, i));
+      for (int64_t j = 0; j < n; ++j) upper.Set(i, order[j], column_scales_[i] * lower(i, j));
     }
-    return weakest;
   }
 
-  // Returns the power of two that brings the largest entry of row i nearest to 1.
-  static T ScaleOfRow(const Square<T, S> a, int64_t i) {
-    Vector<T> largest = {};
-    for (int64_t j = 0; j < a.half; j += kLanes<T>) largest = Larger<T>(largest, a.Sizes(i, j));
-    const Vector<T> scales = ScalesFor<T>(largest);
-    T smallest = scales[0];
-    for (int lane = 1; lane < kLanes<T>; ++lane) smallest = scales[lane] < smallest ? scales[lane] : smallest;
+ private:
+  static int64_t SmallestPivot(const Square<T, S> a) {
+    int64_t smallest = 0;
+    for (int64_t c = 1; c < a.n; ++c) smallest = a.Size(c, c) < a.Size(smallest, smallest) ? c : smallest;
     return smallest;
   }
 
-  void FindColumnScales(const Square<T, S> a) const {
+  // Finds the powers of two that bring the largest entry of each row nearest to 1.
+  static void FindRowScales(const Square<T, S> a, T* scales) {
+    for (int64_t i = 0; i < a.n; ++i) {
+      Vector<T> largest = {};
+      for (int64_t j = 0; j < a.half; j += kLanes<T>) largest = Larger<T>(largest, a.Sizes(i, j));
+      scales[i] = Largest<T>(largest);
+    }
+    for (int64_t i = 0; i < a.half; i += kLanes<T>) Store(scales + i, ScalesFor<T>(Load(scales + i)));
+  }
+
+  static void FindColumnScales(const Square<T, S> a, T* scales) {
     for (int64_t j = 0; j < a.half; j += kLanes<T>) {
       Vector<T> largest = {};
       for (int64_t i = 0; i < a.n; ++i) largest = Larger<T>(largest, a.Sizes(i, j));
-      Store(column_scales + j, ScalesFor<T>(largest));
+      Store(scales + j, ScalesFor<T>(largest));
     }
   }
 
   static T Spread(const T* scales, int64_t n) {
-    const auto [smallest, largest] = std::minmax_element(scales, scales + n);
-    return *largest / *smallest;
+    T smallest = scales[0], largest = scales[0];
+    for (int64_t i = 1; i < n; ++i) {
+      smallest = std::min(smallest, scales[i]);
+      largest = std::max(largest, scales[i]);
+    }
+    return largest / smallest;
   }
 
   // Scales the columns and then the rows to a largest entry near 1, so that units do not choose the pivots.
   // Rows of unlike units are also scaled first, as inverses.py explains.
-  void Equilibrate(const Square<T, S> a) const {
+  void Equilibrate(const Square<T, S> a) {
     constexpr T kLikeSize = 16;
-    FindColumnScales(a);
-    for (int64_t i = 0; i < a.n; ++i) row_scales[i] = ScaleOfRow(a, i);
-    if (Spread(row_scales, a.n) > std::max(Spread(column_scales, a.n), kLikeSize)) {
-      for (int64_t i = 0; i < a.n; ++i) a.Scale(i, row_scales[i]);
-      FindColumnScales(a);
+    T *const rows = row_scales_.data(), *const columns = column_scales_.data();
+    FindColumnScales(a, columns);
+    FindRowScales(a, rows);
+    if (Spread(rows, a.n) > std::max(Spread(columns, a.n), kLikeSize)) {
+      for (int64_t i = 0; i < a.n; ++i) a.Scale(i, rows[i]);
+      FindColumnScales(a, columns);
     } else {
-      std::fill_n(row_scales, a.n, T(1));
+      std::fill_n(rows, a.n, T(1));
     }
+    for (T* part = a.data; part < a.Row(a.n); part += a.half) {
+      for (int64_t j = 0; j < a.half; j += kLanes<T>) Store(part + j, Load(part + j) * Load(columns + j));
+    }
+    FindRowScales(a, late_scales_.data());
     for (int64_t i = 0; i < a.n; ++i) {
-      for (T* part = a.Row(i); part < a.Row(i + 1); part += a.half) {
-        for (int64_t j = 0; j < a.half; j += kLanes<T>)
-          Store(part + j, Load(part + j) * Load(column_scales + j));
-      }
-      const T scale = ScaleOfRow(a, i);
-      row_scales[i] *= scale;
-      a.Scale(i, scale);
+      rows[i] *= late_scales_[i];
+      a.Scale(i, late_scales_[i]);
     }
   }
 
-  // Makes `a` upper triangular with row pivoting, and collects the row operations in `lower` and `order`.
-  std::pair<S, T> Eliminate(const Square<T, S> a) const {
-    const int64_t n = a.n;
-    std::fill_n(lower.data, n * lower.stride, T(0));
-    for (int64_t i = 0; i < n; ++i) order[i] = i;
-    S sign = 1;
-    double logarithm = 0;
-    bool singular = false;
-    for (int64_t c = 0; c < n; ++c) {
+  // Makes `a` upper triangular with row pivoting. It sets `order`, and `sign` to that permutation's. The
+  // multipliers wait in `upper` for InvertLower.
+  void Eliminate(const Square<T, S> a) {
+    const Square<T, S> multipliers = upper;
+    for (int64_t i = 0; i < a.n; ++i) order[i] = i;
+    multipliers.SetToZero();
+    sign = 1;
+    for (int64_t c = 0; c < a.n; ++c) {
       const int64_t best = a.PivotRow(c);
       if (best != c) {
         a.Swap(c, best);
-        lower.Swap(c, best);
+        multipliers.Swap(c, best);
         std::swap(order[c], order[best]);
         sign = -sign;
       }
-      const T row_scale = row_scales[order[c]];
-      lower.Row(c)[c] = row_scale;
       const S pivot = a(c, c);
-      const T size = std::abs(pivot);
-      singular |= size == 0;
-      if constexpr (Square<T, S>::kComplex) {
-        sign *= pivot / size;
-      } else {
-        sign *= pivot < 0 ? T(-1) : pivot > 0 ? T(1) : pivot;
-      }
-      logarithm += std::log(static_cast<double>(size) / row_scale / column_scales[c]);
-      for (int64_t i = c + 1; i < n && size != 0; ++i) {
-        const S factor = a(i, c) / pivot;
-        a.Subtract(i, factor, c, c);
-        lower.Subtract(i, factor, c, 0, c + 1);
+      if (pivot == S(0)) continue;
+      for (int64_t i = c + 1; i < a.n; ++i) {
+        const S multiplier = a(i, c) / pivot;
+        multipliers.Set(i, c, multiplier);
+        a.Subtract(i, multiplier, c, c);
       }
     }
-    if (singular) return {S(0), -std::numeric_limits<T>::infinity()};
-    return {sign, static_cast<T>(logarithm)};
   }
+
+  // Takes the pivots of an eliminated matrix into `sign` and `logarithm`, and undoes the scaling there.
+  void FindDeterminant(const Square<T, S> a) {
+    SumOfLogarithms sum;
+    for (int64_t c = 0; c < a.n; ++c) {
+      const T size = std::abs(a(c, c));
+      if (size == 0) {
+        sign = 0;
+        logarithm = -std::numeric_limits<T>::infinity();
+        return;
+      }
+      sign *= a(c, c) / size;
+      sum.AddLogarithmOf(static_cast<double>(size) / row_scales_[order[c]] / column_scales_[c]);
+    }
+    logarithm = sum.Total();
+  }
+
+  // Sets `lower` to all that was done to the rows: their scaling, and then the elimination.
+  void InvertLower() {
+    const Square<T, S> multipliers = upper;
+    lower.SetToZero();
+    for (int64_t i = 0; i < lower.n; ++i) lower.Row(i)[i] = row_scales_[order[i]];
+    for (int64_t i = 1; i < lower.n; ++i) {
+      for (int64_t j = 0; j < i; j += kLanes<T>) lower.SubtractRows(i, multipliers, {j, i}, j);
+    }
+  }
+
+  std::vector<T> row_scales_, late_scales_, column_scales_;
 };

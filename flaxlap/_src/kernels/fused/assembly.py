@@ -145,9 +145,9 @@ class _Assembler:
         line_counts = []
         matrix_sizes = []
         for stage in self._schedule.stages:
-            for matrix, lines in [*stage.products.items(), *stage.outers.items()]:
-                line_counts.append(len(lines))
-                matrix_sizes.append(matrix.size)
+            line_counts += map(len, stage.products.values())
+            line_counts += map(len, stage.outers.values())
+            matrix_sizes += [matrix.size for matrix in [*stage.products, *stage.outers]]
         if not line_counts:
             return _LINES
         typical_lines = np.average(line_counts, weights=np.multiply(line_counts, matrix_sizes))

@@ -27,7 +27,7 @@ struct Work {
 template <class Call>
 void Finish(const Call&) {}
 
-// Finished by whichever thread ends the last task, so that no thread ever waits for another.
+// One call of a kernel. Whichever thread ends the last task finishes it, so no thread waits for another.
 template <class Call>
 struct Job {
   Call call;
@@ -72,6 +72,10 @@ ffi::Future Launch(const char* op, std::array<void (*)(const Call&, Tasks&), 3> 
   if (ffi::Error error = reader.error(); error.failure()) {
     job->promise.SetError(error);
     return future;
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer result = *results.get<ffi::AnyBuffer>(i).value();
+    PreferHugePages(result.untyped_data(), result.size_bytes());
   }
   const int64_t available = std::max<int64_t>(1, pool.num_threads());
   const Work work = divide(job->call, available);

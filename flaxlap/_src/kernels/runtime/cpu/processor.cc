@@ -1,6 +1,7 @@
-// What the kernels ask of the processor that they run on.
+// What the kernels ask of the processor and the system that they run on.
 #ifdef __linux__
 #include <sched.h>
+#include <sys/mman.h>
 #endif
 
 #include "flaxlap/_src/kernels/runtime/cpu/workers.h"
@@ -30,6 +31,18 @@ int64_t OwnShare() {
   return std::max(0, sched_getcpu());
 #else
   return 0;
+#endif
+}
+
+// XLA maps fresh memory for each run of a large program. With ordinary pages, the faults on a Jacobian that
+// is written for the first time can take a fifth of the run.
+void PreferHugePages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t first = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t last = (address + bytes) / kHugePage * kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }
 

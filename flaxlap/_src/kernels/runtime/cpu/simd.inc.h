@@ -89,6 +89,50 @@ FLAXLAP_INLINE T Sum(Vector<T> v) {
 }
 
 template <class T>
+FLAXLAP_INLINE Vector<T> Larger(Vector<T> a, Vector<T> b) {
+  return b > a ? b : a;
+}
+
+// Picks lanes from `a` and then `b`, which are numbered through. Pick(lane) gives the source of each lane.
+template <class T, int (*Pick)(int), int... kLane>
+FLAXLAP_INLINE Vector<T> Shuffle(Vector<T> a, Vector<T> b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick(kLane)...);
+#else
+  return __builtin_shuffle(a, b, Bits<T>{Pick(kLane)...});
+#endif
+}
+
+// Two rows of a square of vectors exchange the blocks of kBlock lanes that lie off their diagonal.
+template <class T, int kBlock>
+struct BlockSwap {
+  static constexpr int Upper(int lane) { return lane & kBlock ? kLanes<T> + lane - kBlock : lane; }
+  static constexpr int Lower(int lane) { return lane & kBlock ? kLanes<T> + lane : lane + kBlock; }
+};
+
+// Transposes a square of vectors in place.
+template <class T, int kBlock = kLanes<T> / 2>
+FLAXLAP_INLINE void Transpose(Vector<T>* rows) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes<T>>();
+  _Pragma("GCC unroll 16") for (int i = 0; i < kLanes<T>; ++i) {
+    if (i & kBlock) continue;
+    const Vector<T> upper = rows[i], lower = rows[i + kBlock];
+    rows[i] = Shuffle<T, BlockSwap<T, kBlock>::Upper>(upper, lower, kAll);
+    rows[i + kBlock] = Shuffle<T, BlockSwap<T, kBlock>::Lower>(upper, lower, kAll);
+  }
+  if constexpr (kBlock > 1) Transpose<T, kBlock / 2>(rows);
+}
+
+// Returns the largest lane, if none is NaN.
+template <class T, int kBlock = kLanes<T> / 2>
+FLAXLAP_INLINE T Largest(Vector<T> v) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes<T>>();
+  v = Larger<T>(v, Shuffle<T, BlockSwap<T, kBlock>::Lower>(v, v, kAll));
+  if constexpr (kBlock > 1) return Largest<T, kBlock / 2>(v);
+  return v[0];
+}
+
+template <class T>
 constexpr int64_t Padded(int64_t size) {
   return (size + kLanes<T> - 1) / kLanes<T> * kLanes<T>;
 }

@@ -125,6 +125,9 @@ int ChosenInstructionSet();
 // A core takes the same share in each call, so it finds in its own cache what the last kernel wrote.
 int64_t OwnShare();
 
+// Asks the system to back a large array with huge pages. This is only a hint, and changes no contents.
+void PreferHugePages(void* start, size_t bytes);
+
 }  // namespace flaxlap::cpu
 
 #endif  // FLAXLAP_KERNELS_CPU_WORKERS_H_
