@@ -75,10 +75,12 @@ def bind_all(eqn: Equation, *args: jax.Array) -> list[jax.Array]:
 
 
 @contextlib.contextmanager
-def equation_context(eqn: Equation, names: source_info_util.NameStack | None = None) -> Iterator[None]:
-    """Gives new operations the source line and the settings of `eqn`, and its name scopes or `names`."""
+def equation_context(
+    eqn: Equation, names: source_info_util.NameStack | None = None, line_of: Equation | None = None
+) -> Iterator[None]:
+    """Gives new operations the settings of `eqn`, and its name scopes and source line or those given."""
     stack = source_info_util.current_name_stack() + (eqn.source_info.name_stack if names is None else names)
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
+    with source_info_util.user_context((line_of or eqn).source_info.traceback, name_stack=stack), eqn.ctx.manager:
         yield
 
 

@@ -60,7 +60,11 @@ class Source:
 
     def context(self) -> contextlib.AbstractContextManager[None]:
         """Within this context, new operations get the source line and the name scopes of the node."""
-        return programs.equation_context(self.equation, self.names)
+        # A layer's rule is traced later than the user's code, so a profile should show the layer's call.
+        call = self
+        while call.caller and call.caller.rule:
+            call = call.caller
+        return programs.equation_context(self.equation, self.names, call.equation)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
