@@ -58,6 +58,11 @@ unpacked_wheels(
 )
 
 unpacked_wheels(
+    name = "gpu_compiler",
+    lock = "//third_party/pypi:gpu_compiler.lock",
+)
+
+unpacked_wheels(
     name = "kfac_jax",
     lock = "//third_party/kfac_jax:kfac_jax.lock",
 )

@@ -28,7 +28,7 @@ WIDTH, HEADS, DETERMINANTS = 256, 4, 16
 CALLS, ROUNDS = 10, 5
 
 
-def _cases(n: int) -> Iterator[tuple[Op, dict[str, tuple[int, ...]], int]]:
+def cases(n: int) -> Iterator[tuple[Op, dict[str, tuple[int, ...]], int]]:
     """The ops of a Psiformer with n electrons: operands, and multiply-adds in matrix products."""
     rows, heads, matrices = (n, WIDTH), (n, HEADS, WIDTH // HEADS), (DETERMINANTS, n, n)
     slotted = lambda shape: (3 * n, *shape)
@@ -72,7 +72,7 @@ def main(_: list[str]) -> None:
     with ThreadPoolExecutor() as pool:
         for dtype, walkers in [("float32", _WALKERS.value), ("float64", _WALKERS.value // 2)]:
             for n in (14, 42):
-                for op, shapes, products in _cases(n):
+                for op, shapes, products in cases(n):
                     types = {name: jax.ShapeDtypeStruct((walkers, *s), dtype) for name, s in shapes.items()}
                     programs = [pool.submit(_compile, op, kernels, types) for kernels in ("native", "xla")]
                     jobs.append((op, dtype, n, types, 2 * products * walkers, programs))

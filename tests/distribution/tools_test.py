@@ -74,7 +74,7 @@ def test_the_locks_satisfy_pyproject():
         return [r for r in parsed if r.name not in versions or versions[r.name] not in r.specifier]
 
     extras = [r for extra in PROJECT["optional-dependencies"].values() for r in extra]
-    assert unmet(extras, pinned("jax_0_12")) == []
+    assert unmet(extras, pinned("jax_0_12") | pinned("gpu_compiler")) == []
     for lock in [*TESTED, "runtime"]:
         assert unmet(PROJECT["dependencies"], pinned(lock)) == []
 
