@@ -18,13 +18,13 @@ from tests.kernels import cases
 from tests.kernels.cuda import shapes
 
 needs_library = pytest.mark.skipif(library.load("cuda") is None, reason="needs the CUDA kernel library")
-real_check = self_check.failure
+real_check = self_check.obstacle
 
 
 @pytest.fixture(autouse=True)
 def kernels_pass_their_check(monkeypatch):
     """The self-check needs a GPU."""
-    monkeypatch.setattr(self_check, "failure", lambda *_: None)
+    monkeypatch.setattr(self_check, "obstacle", lambda *_: None)
 
 
 def targets(fn, args, *platforms):
@@ -90,7 +90,7 @@ def test_each_platform_of_one_program_makes_its_own_choice():
 @pytest.mark.filterwarnings("error::flaxlap.EfficiencyWarning")
 @pytest.mark.parametrize("kernels", ["auto", "native"])
 def test_no_kernel_is_used_that_cannot_be_checked(monkeypatch, kernels):
-    monkeypatch.setattr(self_check, "failure", real_check)
+    monkeypatch.setattr(self_check, "obstacle", real_check)
     assert not targets_of_case("elementwise_plain", kernels, "cuda")
 
 
@@ -115,7 +115,7 @@ def test_what_has_never_run_on_hardware_needs_native():
 def test_rocm_needs_native_and_the_self_check(monkeypatch, verdict):
     cuda = library.load("cuda")
     monkeypatch.setattr(library, "load", lambda platform: cuda)
-    monkeypatch.setattr(self_check, "failure", lambda *_: verdict)
+    monkeypatch.setattr(self_check, "obstacle", lambda *_: verdict)
     assert not targets_of_case("layer_norm_scaled", "auto", "rocm")
     assert targets_of_case("layer_norm_scaled", "native", "rocm") == (set() if verdict else {"layer_norm"})
 

@@ -50,7 +50,7 @@ def run(case, kernels, dtype=np.float32):
 @pytest.mark.parametrize("op", OPS, ids=str)
 def test_right_kernel_passes(op, dtype):
     assert all(map(op.accepts["cuda"], op.checks))
-    assert self_check.failure(op, PLATFORM, np.dtype(dtype), op.checks[0]) is None
+    assert self_check.obstacle(op, PLATFORM, np.dtype(dtype), op.checks[0]) is None
 
 
 def test_each_op_and_dtype_is_checked_once(checks):
@@ -78,7 +78,7 @@ def test_native_is_checked_too(monkeypatch):
 
 def test_check_of_tried_shapes_does_not_vouch_for_others():
     op = dataclasses.replace(layer_norm, has_run=lambda shapes: shapes["unit"][1] < 500)
-    verdict = lambda width: self_check.failure(op, PLATFORM, np.dtype("float32"), {"unit": (3, width)})
+    verdict = lambda width: self_check.obstacle(op, PLATFORM, np.dtype("float32"), {"unit": (3, width)})
     assert verdict(400) is None and verdict(600) == "no self-check covers this shape"
 
 

@@ -270,7 +270,7 @@ def obstacle(
             return 'it has never run on this hardware, so it needs kernels="native"'
     if kernels == self_check.UNCHECKED:
         return None
-    return self_check.failure(op, platform, avals[0].dtype, shapes)
+    return self_check.obstacle(op, platform, avals[0].dtype, shapes)
 
 
 def _kernel_family(op: Op, platform: str) -> str:

@@ -123,7 +123,7 @@ def _check(op: Checkable, platform: str, dtype: np.dtype, has_run: bool) -> str 
     return None
 
 
-def failure(op: Checkable, platform: str, dtype: np.dtype, shapes: Shapes) -> str | None:
+def obstacle(op: Checkable, platform: str, dtype: np.dtype, shapes: Shapes) -> str | None:
     """Says why the op's kernel cannot be trusted here with operands of these shapes, if it cannot."""
     if platform not in PLATFORMS:
         return None
