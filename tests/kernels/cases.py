@@ -7,12 +7,10 @@ import numpy as np
 from flaxlap._src.kernels.attention import attention
 from flaxlap._src.kernels.dense import dense, product
 from flaxlap._src.kernels.elementwise import elementwise
-from flaxlap._src.kernels.elementwise_backward import elementwise_backward
 from flaxlap._src.kernels.factors import column_sizes, elimination, inverse, rotation, split_inverse
 from flaxlap._src.kernels.grouped import grouped
 from flaxlap._src.kernels.inner import inner
 from flaxlap._src.kernels.norm import layer_norm, rms_norm
-from flaxlap._src.kernels.polynomial import polynomial
 from flaxlap._src.kernels.row_sums import row_sums
 from flaxlap._src.kernels.slogdet import slogdet
 from flaxlap._src.kernels.traces import traces
@@ -40,10 +38,6 @@ AXES = {
     rotation: dict(gram="nn", sizes="n", start="nn"),
     elimination: dict(gram="nn"),
     traces: dict(transposed="gnn", jacobian="kgnn"),
-    elementwise_backward: dict(
-        jacobian="kro", of_jacobian="kro", of_laplacian="ro", laplacian="ro", **_ACTIVATION
-    ),
-    polynomial: dict(stops="n", factors="td", coefficients="t", a="ko", b="mo", c="eo"),
 }
 _REQUIRED = {
     dense: 2,
@@ -62,8 +56,6 @@ _REQUIRED = {
     column_sizes: 1,
     rotation: 3,
     elimination: 1,
-    elementwise_backward: 4,
-    polynomial: 4,
 }
 
 # name -> (op, sizes, optional operands); "name:r" shares that operand along r.
@@ -164,11 +156,6 @@ def operands(case, dtype, batch=(), shared=()):
         if op in (rotation, elimination) and name != "sizes":  # well conditioned
             x = _draw(rng, "matrix", x.shape)
             x = x @ x.mT if name == "gram" else x
-        if name == "stops":
-            x = np.sort(rng.integers(0, sizes["t"], x.shape, np.int32))
-            x[..., -1] = sizes["t"]
-        if name == "factors":
-            x = rng.integers(-1, sum(sizes.get(axis, 0) for axis in "kme"), x.shape, np.int32)
         arrays[name] = x.astype(dtype) if x.dtype.kind == "f" else x
     return op, arrays
 

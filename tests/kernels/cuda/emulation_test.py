@@ -39,8 +39,8 @@ def test_matches_reference(case, sanitizer, dtype):
     assert_emulation_agrees(sanitizer, *problem(case, (2,)), dtype)
 
 
-# AMD's devices differ in the width of a warp and in their shared memory. The elementwise kernels and the
-# polynomial one depend on neither. For the others, these cases take each way in which they do.
+# AMD's devices differ in the width of a warp and in their shared memory. The elementwise kernel depends
+# on neither. For the others, these cases take each way in which they do.
 AMD_CASES = [
     # A row's threads are part of a warp, two warps of 32 but one of 64, and several of either.
     "layer_norm_many_rows",
@@ -82,9 +82,6 @@ def test_batch_axes(case, batch):
 def test_masks_drop_nan_asan():
     op, arrays = cases.operands("elementwise_masked", np.float32)
     arrays["jacobian"][:, ~arrays["keep"]] = np.nan
-    assert_emulation_agrees("asan", op, arrays, cases.reference(op, arrays), np.float32)
-    op, arrays = cases.operands(shapes.CASES["backward_masked"], np.float32)
-    arrays["jacobian"][:, ~arrays["keep"]] = arrays["first"][~arrays["keep"]] = np.nan
     assert_emulation_agrees("asan", op, arrays, cases.reference(op, arrays), np.float32)
     for case in ("attention_cross", "attention_most_keys"):
         op, arrays = cases.operands(shapes.CASES[case], np.float32)

@@ -4,16 +4,13 @@ import functools
 import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import flaxlap
 from benchmarks.workloads import Psiformer
-from flaxlap._src.kernels.polynomial import Polynomials
 from flaxlap._src.kernels.runtime import library, self_check
-from tests import oracle
 from tests.kernels import cases
 from tests.kernels.cuda import shapes
 
@@ -106,7 +103,7 @@ def test_platform_without_a_library_takes_xla_unless_native(monkeypatch, platfor
 @needs_library
 def test_what_has_never_run_on_hardware_needs_native():
     assert targets_of_case(shapes.CASES["attention_64_keys"], "auto", "cuda")
-    for name in ("attention_65_keys", "traces_ragged", "backward_bare"):
+    for name in ("attention_65_keys", "traces_ragged"):
         assert not targets_of_case(shapes.CASES[name], "auto", "cuda")
 
 
@@ -118,48 +115,3 @@ def test_rocm_needs_native_and_the_self_check(monkeypatch, verdict):
     monkeypatch.setattr(self_check, "obstacle", lambda *_: verdict)
     assert not targets_of_case("layer_norm_scaled", "auto", "rocm")
     assert targets_of_case("layer_norm_scaled", "native", "rocm") == (set() if verdict else {"layer_norm"})
-
-
-def network(kernels, x):
-    for kernel in kernels[:-1]:
-        x = jnp.tanh(x @ kernel)
-    return jax.nn.relu(x) ** 3 @ kernels[-1]
-
-
-def laplacian(fn, kernels):
-    return lambda x: (
-        flaxlap.forward_laplacian(fn, weights=jnp.array([1.0, -2.0]), kernels=kernels)(x).laplacian
-    )
-
-
-def third_order(fn, kernels):
-    t, x = flaxlap.partials(2)
-    return flaxlap.derivatives(fn, t + x**3 + 2 * t * x**2, kernels=kernels)
-
-
-@needs_library
-@pytest.mark.needs_kernels
-@pytest.mark.parametrize(
-    ("residual", "kernel"), [(laplacian, "elementwise_backward"), (third_order, "polynomial")]
-)
-def test_training_on_a_gpu_has_kernels_in_both_directions(monkeypatch, residual, kernel):
-    params, x = [oracle.normal(i, *s) for i, s in enumerate([(2, 8), (8, 8), (8,)])], oracle.normal(3, 5, 2)
-    loss = lambda kernels: (
-        lambda p: jnp.sum(jax.vmap(residual(functools.partial(network, p), kernels))(x) ** 2)
-    )
-    both_modes = lambda fn: lambda p: (jax.grad(fn)(p), jax.jvp(jax.grad(fn), [p], [p])[1])
-    expected = jax.jit(both_modes(loss("xla")))(params)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    oracle.assert_close(jax.jit(both_modes(loss("native")))(params), expected)
-    lowered = lambda fn: jax.jit(fn).trace(params).lower(lowering_platforms=("cuda",)).as_text()
-    count = lambda fn: lowered(fn).count(f"custom_call @flaxlap_{kernel}")
-    assert count(jax.value_and_grad(loss("native"))) > count(loss("native"))
-
-
-@needs_library
-def test_tables_of_a_polynomial_give_the_derivatives(monkeypatch):
-    """With the kernel's own operands, which only a GPU's program gets."""
-    monkeypatch.setattr(Polynomials, "refusal", lambda *_: None)
-    fn = functools.partial(network, [oracle.normal(0, 2, 8), oracle.normal(1, 8)])
-    t, x = flaxlap.partials(2)
-    oracle.assert_derivatives_match(fn, [t + x**4, t * x**2], oracle.normal(2, 2), kernels="native")

@@ -2,9 +2,7 @@
 
 from flaxlap._src.kernels.attention import attention
 from flaxlap._src.kernels.elementwise import elementwise
-from flaxlap._src.kernels.elementwise_backward import elementwise_backward
 from flaxlap._src.kernels.norm import layer_norm, rms_norm
-from flaxlap._src.kernels.polynomial import polynomial
 from flaxlap._src.kernels.slogdet import slogdet
 from flaxlap._src.kernels.traces import traces
 from tests.kernels import cases
@@ -40,11 +38,6 @@ CASES = _COMMON | {
     "attention_most_keys": (attention, dict(k=2, h=1, n=3, m=256, d=8, e=68), _BIASED),
     "traces_ragged": (traces, dict(k=2, g=2, n=67), ""),
     "traces_largest": (traces, dict(k=1, g=1, n=256), ""),
-    "backward_bare": (elementwise_backward, dict(k=1, r=2, o=4), ""),
-    "backward_masked": (elementwise_backward, dict(k=5, r=3, o=7), "second laplacian keep diagonal"),
-    "backward_many_rows": (elementwise_backward, dict(k=3, r=40, o=16), "second diagonal:r"),
-    "polynomial_one_source": (polynomial, dict(n=3, t=7, d=2, k=4, o=260), ""),
-    "polynomial_ragged": (polynomial, dict(n=5, t=19, d=4, k=3, m=2, e=4, o=7), "b c"),
 }
 
 # The first size that each kernel declines.

@@ -13,9 +13,7 @@
 
 #include "flaxlap/_src/kernels/attention/cuda.cu"
 #include "flaxlap/_src/kernels/elementwise/cuda.cu"
-#include "flaxlap/_src/kernels/elementwise_backward/cuda.cu"
 #include "flaxlap/_src/kernels/norm/cuda.cu"
-#include "flaxlap/_src/kernels/polynomial/cuda.cu"
 #include "flaxlap/_src/kernels/slogdet/cuda.cu"
 #include "flaxlap/_src/kernels/traces/cuda.cu"
 #include "tests/kernels/cuda/emulation/planted.h"
@@ -68,8 +66,6 @@ int main(int argc, char** argv) {
       {"rms_norm", flaxlap_rms_norm},
       {"slogdet", flaxlap_slogdet},
       {"planted", flaxlap_planted},
-      {"elementwise_backward", flaxlap_elementwise_backward},
-      {"polynomial", flaxlap_polynomial},
       {"traces", flaxlap_traces}};
   if (argc != 5 || !handlers.count(argv[1])) Fail("usage: main OP NAMES LANES SHARED_KIB");
   emulation::lanes = std::atoi(argv[3]), emulation::most_shared_bytes = 1024 * std::atoi(argv[4]);
