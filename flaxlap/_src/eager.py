@@ -74,13 +74,13 @@ def _jaxpr_key(closed: versions.Jaxpr) -> Hashable:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Program:
+class _KeptProgram:
     key: Hashable
     jitted: jax.stages.Wrapped = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(_KEPT_PROGRAMS)
-def _first_seen(program: _Program) -> _Program:
+def _first_seen(program: _KeptProgram) -> _KeptProgram:
     return program
 
 
@@ -90,7 +90,7 @@ def shared_jit(fn: Callable[..., object], args: Sequence[object]) -> jax.stages.
     Do not differentiate it: equal programs can have different derivative rules.
     """
     jaxpr = jax.make_jaxpr(lambda *xs: fn(*xs))(*args)
-    program = _Program(_key(jaxpr), jax.jit(versions.as_function(jaxpr)))
+    program = _KeptProgram(_key(jaxpr), jax.jit(versions.as_function(jaxpr)))
     return _first_seen(program).jitted
 
 

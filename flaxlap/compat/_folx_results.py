@@ -14,14 +14,14 @@ def with_rows(data: jax.Array, count: int) -> jax.Array:
     return jnp.pad(data, [(0, count - len(data))] + [(0, 0)] * (data.ndim - 1))
 
 
-class Jacobian(NamedTuple):
+class DenseJacobian(NamedTuple):
     """Stands in for `folx.api.FwdJacobian`."""
 
     data: jax.Array  # the flat input's axis comes first
     x0_idx: None = None  # where folx keeps the inputs of a sparse Jacobian
 
     @classmethod
-    def from_dense(cls, array: jax.Array) -> "Jacobian":
+    def from_dense(cls, array: jax.Array) -> "DenseJacobian":
         return cls(array)
 
     @property
@@ -33,7 +33,7 @@ class Jacobian(NamedTuple):
         return self.data
 
     @property
-    def as_dense(self) -> "Jacobian":
+    def as_dense(self) -> "DenseJacobian":
         return self
 
     @property
@@ -70,29 +70,29 @@ class Jacobian(NamedTuple):
         return self.data[idx] if len(idx) else with_rows(self.data[:0], 1)
 
     @property
-    def real(self) -> "Jacobian":
-        return Jacobian(self.data.real)
+    def real(self) -> "DenseJacobian":
+        return DenseJacobian(self.data.real)
 
     @property
-    def imag(self) -> "Jacobian":
-        return Jacobian(self.data.imag)
+    def imag(self) -> "DenseJacobian":
+        return DenseJacobian(self.data.imag)
 
-    def conj(self) -> "Jacobian":
-        return Jacobian(self.data.conj())
+    def conj(self) -> "DenseJacobian":
+        return DenseJacobian(self.data.conj())
 
-    def astype(self, dtype: DTypeLike) -> "Jacobian":
-        return Jacobian(self.data.astype(dtype))
+    def astype(self, dtype: DTypeLike) -> "DenseJacobian":
+        return DenseJacobian(self.data.astype(dtype))
 
-    def __add__(self, other: "Jacobian") -> "Jacobian":  # type: ignore[override]
+    def __add__(self, other: "DenseJacobian") -> "DenseJacobian":  # type: ignore[override]
         count = max(len(self.data), len(other.dense_array))
-        return Jacobian(with_rows(self.data, count) + with_rows(other.dense_array, count))
+        return DenseJacobian(with_rows(self.data, count) + with_rows(other.dense_array, count))
 
 
 class Result(NamedTuple):
     """Stands in for `folx.api.FwdLaplArray`: one output, with its Jacobian and its Laplacian."""
 
     x: jax.Array
-    jacobian: Jacobian
+    jacobian: DenseJacobian
     laplacian: jax.Array
 
     def _map(self, fn: Callable[[jax.Array], jax.Array]) -> "Result":

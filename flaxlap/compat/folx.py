@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import flaxlap
 from flaxlap._src import errors
 from flaxlap.compat import _folx_arguments
-from flaxlap.compat._folx_results import Jacobian as _Jacobian  # pickles hold these two names
+from flaxlap.compat._folx_results import DenseJacobian as _Jacobian  # pickles hold these two names
 from flaxlap.compat._folx_results import Result as _Result
 
 __all__ = ["ForwardLaplacianOperator", "batched_vmap", "forward_laplacian"]

@@ -1,7 +1,10 @@
-"""Checkpoints that commit 744598d wrote."""
+"""Checkpoints that commit 744598d wrote, and a pickle of commit 1217bb3."""
 
+import base64
 import pathlib
+import pickle
 import zipfile
+import zlib
 
 import jax
 import numpy as np
@@ -82,3 +85,22 @@ def test_state_that_does_not_fit_is_refused(restore):
     old = jax.tree.map(lambda x: x["value"], saved["optimizer"], is_leaf=is_variable)
     with pytest.raises(flaxlap.Error, match=r"flaxlap\.kfac\.migrate"):
         scale_by_kfac(model, X, damping=0.1).update(params, old, params, batch=X)
+
+
+# The settings inside a pickled `Optimizer`, written by commit 1217bb3. They name classes of the package.
+PICKLED_SETTINGS = """
+eNp9ks1qFEEQx2c3u9nsYaMg+wKRaIKwJ4+i4GUhI4PEB2h6ZnqcZqY/6I+wKwjJIYkLnZOVu48g
+hLyCb6N486jV4xo/wNShu6um+lf1n+rjweVVP+ksPKhaumipnhFripnSjgv+hhk7ayr6hw9hTF4x
+57h8beE97J/AW9gL29qwQsmSO65kTHp0K+3f7O2XfwduuJstXSrvINy/lVdxW0fO5ouf6Tf3+5WE
+LAw1dbWFMMg5tXCKeQ0zkrV4PEPH1lQzC2nvFNJ+2jvrgqVbxmAYSi/0EvcugGRkPobVu3M4hL10
+I/SeQJZlB9/RuiVNHOT1DiKGDZdlJJRMWgb1Q4yNG4MCiyY2u/s/Sag5bnmriibefx4PvzUNIhdx
+9TTthWHX/LrvMOKS0EXUkqDKLfwVaxel1ffSxOcYHhlGrZIW9n0eRiUVGmcJ86cfP337cP35IkwK
+b46o84YRJijMn32pOgtTLo+wMUa8LqljRDPDVYnwMOGo0XG3JFxyB6twF6filGEl+cVfhTFdcEsk
+FQwyrDxpGTUSPxGDMCzzdf0Q70hlBMHnYJ2hXDoc4JZQAgt4AfNkbT6f/QBROBh0
+"""
+
+
+def test_the_settings_of_a_pickled_optimizer_load():
+    model, x = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), np.eye(3, 2, dtype=np.float32)
+    optimizer = flaxlap.kfac.Optimizer(model, x, learning_rate=1.0, damping=1e-6)
+    assert pickle.loads(zlib.decompress(base64.b64decode(PICKLED_SETTINGS))) == optimizer._settings

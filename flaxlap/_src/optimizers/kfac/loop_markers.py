@@ -63,7 +63,7 @@ def trace_opened(graph: Graph, args: Sequence[jax.Array], single_samples: bool) 
 
 def step_counts(graph: Graph) -> StepCounts:
     """Finds the values that lie between the markers."""
-    counts = {}
+    counts: StepCounts = {}
     for node in graph.nodes:
         inherited = [counts[x] for x in node.operands if x in counts]
         if node.op is _enter_p:

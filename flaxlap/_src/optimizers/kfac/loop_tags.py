@@ -129,6 +129,7 @@ def _bind_one_tag(layer: TaggedLayer, arrays: dict[Value, jax.Array], counts: St
             pieces.append(piece)
         return jnp.concatenate(pieces)
 
+    assert layer.samples is not None
     first = layer.tags[0]
     operands = [arrays[x] for x in first.operands]
     for position in layer.meta.inputs_index:

@@ -128,7 +128,7 @@ def find_layers(graph: ModelGraph) -> list[Layer]:
 
 def obstacle(graph: ModelGraph, layers: Sequence[Layer], param: int) -> str | None:
     """Says what else the parameter does than to scale or shift. Returns None if it does nothing else."""
-    kernel_reads = set()
+    kernel_reads: set[tuple[Node, Value]] = set()
     for layer in layers:
         kernel_reads.update((use.product.node, use.product.kernel) for use in layer.uses)
     waiting = [graph.root.inputs[param]]
