@@ -33,3 +33,12 @@ filegroup(
     ],
     visibility = ["//tests:__pkg__"],
 )
+
+filegroup(
+    name = "roofline_files",
+    srcs = [
+        "gpu_roofline.py",
+        "training_workloads.py",
+    ],
+    visibility = ["//tests:__pkg__"],
+)

@@ -78,6 +78,19 @@ pytest_tests(
     deps = ["//flaxlap:core"],
 )
 
+# Only this one sees JAX's CUDA plugin, which would look for a driver in every other test.
+pytest_tests(
+    srcs = ["gpu_compiler_test.py"],
+    data = [
+        "//benchmarks:roofline_files",
+        "@gpu_compiler",
+    ],
+    exports = {
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": "$root:$root/../gpu_compiler/site",
+    },
+)
+
 # Only this one runs again when the manual changes.
 pytest_tests(
     srcs = ["docs_test.py"],
@@ -90,6 +103,7 @@ pytest_tests(
         ["**/*_test.py"],
         exclude = CORE_ONLY + [
             "docs_test.py",
+            "gpu_compiler_test.py",
             "hard_cases_test.py",
         ],
     ),

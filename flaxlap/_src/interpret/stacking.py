@@ -13,6 +13,7 @@ from jax import lax
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra.jet import JetArray, Operand, filled, is_jet
+from flaxlap._src.algebra.precision import matrix_product
 from flaxlap._src.algebra.split import SplitJacobian, split
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.interpret.context import Call, Context
@@ -74,7 +75,7 @@ def _times_kernel(rows: list[jax.Array], kernel: jax.Array, precision: lax.Preci
     """
     leading = rows[0].shape[:-1]
     stack = jnp.concatenate(rows, -1).reshape(*leading, len(rows), len(kernel))
-    products = jnp.dot(stack, kernel, precision=precision)
+    products = matrix_product(stack, kernel, precision)
     return jnp.split(products.reshape(*leading, -1), len(rows), -1)
 
 
