@@ -16,7 +16,7 @@ from jax import lax
 
 from flaxlap._src.optimizers import batches, gram
 from flaxlap._src.optimizers.jacobians import Step
-from flaxlap._src.optimizers.terms import Chunk, Problem, Term
+from flaxlap._src.optimizers.terms import Chunk, ChunkedTerm, Problem
 
 # Each term has an array [chunk, sample, output], or None, which stands for the term's own targets.
 Targets = Sequence[jax.Array | None]
@@ -50,7 +50,7 @@ class System(abc.ABC):
         left_over = (chunk.targets if targets is None else targets).astype(self.dtype)
         return left_over if start is None else left_over - self._basis.times(chunk.jacobian, start)
 
-    def _terms_with(self, targets: Targets | None) -> Iterator[tuple[Term, jax.Array | None]]:
+    def _terms_with(self, targets: Targets | None) -> Iterator[tuple[ChunkedTerm, jax.Array | None]]:
         terms = self.problem.terms
         return zip(terms, targets or [None] * len(terms))
 
@@ -149,7 +149,7 @@ class _InSampleSpace(System):
                 blocks[j][i] = blocks[i][j].T
         return jnp.block(blocks)
 
-    def _block(self, left_term: Term, right_term: Term) -> jax.Array:
+    def _block(self, left_term: ChunkedTerm, right_term: ChunkedTerm) -> jax.Array:
         """The products of one term's lines with another's, on all devices."""
         may_cut = left_term.may_cut and right_term.may_cut
 

@@ -1,5 +1,6 @@
 """The terms of a least-squares problem: their programs, and their J and t a chunk of samples at a time."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,18 +16,19 @@ from flaxlap._src.chunking import chunks
 from flaxlap._src.chunking.spread import Spread
 from flaxlap._src.optimizers import batches, float64, jacobians, models
 from flaxlap._src.optimizers.batches import AxisName
-from flaxlap._src.optimizers.jacobians import Basis, Jacobian
+from flaxlap._src.optimizers.jacobians import Basis, BatchJacobian
 from flaxlap._src.optimizers.layers import finder
 from flaxlap._src.optimizers.layers.finder import Layer
 from flaxlap._src.optimizers.layers.graph import ModelGraph
 from flaxlap._src.optimizers.models import Parts, SampleFunction
 
 # How many arrays of the size of the system's matrix, and of the parameters, may be alive at once.
-_MATRICES, _VECTORS = 4, 4
+_MATRICES = 4
+_VECTORS = 4
 
 
 class Residual(NamedTuple):
-    """One mean of squares."""
+    """One term as the user gave it, with its function traced."""
 
     jaxpr: versions.Jaxpr  # from the leaves of the model and of one sample, to a vector of real outputs
     graph: ModelGraph  # of the same program
@@ -35,9 +37,13 @@ class Residual(NamedTuple):
     sample_weights: jax.Array | None
 
 
+def _first(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], tree)
+
+
 def _real_targets(targets: Any, shapes: Any, size: int) -> jax.Array:
     """The user's targets as [sample, real output], for a function whose outputs have these shapes."""
-    given = [*map(jnp.shape, jax.tree.leaves(targets))]
+    given = [jnp.shape(target) for target in jax.tree.leaves(targets)]
     wanted = [(size, *y.shape) for y in jax.tree.leaves(shapes)]
     if given != wanted or models.leaf_paths(targets) != models.leaf_paths(shapes):
         raise errors.ArgumentValueError(
@@ -56,18 +62,20 @@ def _real_targets(targets: Any, shapes: Any, size: int) -> jax.Array:
 def trace_residual(
     fn: SampleFunction, parts: Parts, batch: Any, targets: Any = None, sample_weights: jax.Array | None = None
 ) -> Residual:
+    """Traces `fn` on one sample, and checks the targets against its outputs."""
     size = batches.size_of(batch)
-    jaxpr, shapes = models.trace(fn, parts, jax.tree.map(lambda x: x[0], batch))
+    jaxpr, shapes = models.trace(fn, parts, _first(batch))
+    graph = ModelGraph(jaxpr, len(parts.params), len(parts.rest))
     targets = None if targets is None else _real_targets(targets, shapes, size)
-    return Residual(
-        jaxpr, ModelGraph(jaxpr, len(parts.params), len(parts.rest)), batch, targets, sample_weights
-    )
+    return Residual(jaxpr, graph, batch, targets, sample_weights)
 
 
 class Chunk(NamedTuple):
-    jacobian: Jacobian
+    """Some samples' lines of J and t, which are already multiplied by the samples' `weights`."""
+
+    jacobian: BatchJacobian
     targets: jax.Array
-    weights: jax.Array  # of the samples, which are in both of those already
+    weights: jax.Array
 
 
 def _root_weights(residual: Residual, dtype: np.dtype, axis: AxisName) -> jax.Array:
@@ -80,7 +88,12 @@ def _root_weights(residual: Residual, dtype: np.dtype, axis: AxisName) -> jax.Ar
     return jnp.where(weights == 0, 0, jnp.sqrt(weights) / jnp.sqrt(total))
 
 
-class Term:
+def _weighted_sums(chunk: Chunk) -> list[jax.Array]:
+    """A chunk's contribution to the means of the columns and of the targets."""
+    return [jnp.tensordot(chunk.weights, x, 1) for x in (chunk.jacobian.columns, chunk.targets)]
+
+
+class ChunkedTerm:
     """A residual's J and t, a chunk at a time. A sole chunk is computed once, and others whenever needed."""
 
     def __init__(
@@ -88,7 +101,7 @@ class Term:
         residual: Residual,
         layers: Sequence[Layer],
         basis: Basis,
-        most: int,
+        most_samples: int,
         center: bool,
         axis: AxisName,
     ) -> None:
@@ -97,7 +110,8 @@ class Term:
         self._residual, self._basis = residual, basis
         self._local = batches.localizer((basis.parts, residual.batch), axis)
         roots = _root_weights(residual, basis.dtype, axis)
-        (batch, targets, roots), is_real = chunks.with_mask((residual.batch, residual.targets, roots), most)
+        data = residual.batch, residual.targets, roots
+        (batch, targets, roots), is_real = chunks.with_mask(data, most_samples)
         self.weights = self._local(jnp.where(is_real, roots, 0))  # [chunk, sample]
         self._data = batch, targets, self.weights
         self._has_x64 = jax.config.jax_enable_x64
@@ -110,56 +124,69 @@ class Term:
         self._measure = jax.jit(measure)  # Its trace is reused by every loop over the chunks.
         self._sole = None
         if len(self.weights) == 1:
-            self._sole = measure(*jax.tree.map(lambda x: x[0], self._data))
+            self._sole = measure(*_first(self._data))
         self._means = None
         if center:
-            sums = lambda c: [jnp.tensordot(c.weights, x, 1) for x in (c.jacobian.columns, c.targets)]
-            self._means = batches.total(self.sum(sums), axis)
-            self._sole = self._sole and self._centred(self._sole)
+            self._means = batches.total(self.sum(_weighted_sums), axis)
+            if self._sole is not None:
+                self._sole = self._centred(self._sole)
 
     def _centred(self, chunk: Chunk) -> Chunk:
         """Subtracts the means. Factored kernels cannot be centred here, so the system does that for them."""
         if self._means is None:
             return chunk
-        columns = chunk.jacobian.columns - chunk.weights[:, None, None] * self._means[0]
-        targets = chunk.targets - chunk.weights[:, None] * self._means[1]
+        mean_columns, mean_targets = self._means
+        columns = chunk.jacobian.columns - chunk.weights[:, None, None] * mean_columns
+        targets = chunk.targets - chunk.weights[:, None] * mean_targets
         return Chunk(chunk.jacobian._replace(columns=columns), targets, chunk.weights)
 
     def _chunk(self, data: Any) -> Chunk:
         with jax.enable_x64(self._has_x64):  # The caller may be a float64 solver in a 32-bit program.
             return self._centred(self._measure(*data))
 
+    def _apply(self, fn: Callable[..., Any], slices: tuple[Any, Sequence[Any]]) -> Any:
+        data, entries = slices
+        return fn(self._chunk(data), *entries)
+
     def map(self, fn: Callable[..., jax.Array], *by_chunk: Any) -> jax.Array:
-        """The stack of fn(chunk, *entries), with each chunk's entries of the arrays `by_chunk`."""
-        if self._sole:
-            return fn(self._sole, *jax.tree.map(lambda x: x[0], by_chunk))[None]
-        return lax.map(lambda xs: fn(self._chunk(xs[0]), *xs[1]), (self._data, by_chunk))
+        """Stacks fn(chunk, *entries), with each chunk's entries of the arrays `by_chunk`."""
+        if self._sole is not None:
+            return fn(self._sole, *_first(by_chunk))[None]
+        return lax.map(functools.partial(self._apply, fn), (self._data, by_chunk))
 
     def sum(self, fn: Callable[..., Any], *by_chunk: Any) -> Any:
-        """The sum of what `map` would stack."""
-        if self._sole:
-            return fn(self._sole, *jax.tree.map(lambda x: x[0], by_chunk))
-        xs = self._data, by_chunk
-        of_chunk = lambda xs: fn(self._chunk(xs[0]), *xs[1])
-        shapes = jax.eval_shape(lambda: of_chunk(jax.tree.map(lambda x: x[0], xs)))
-        zeros = self._local(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
-        return lax.scan(lambda total, xs: (jax.tree.map(jnp.add, total, of_chunk(xs)), None), zeros, xs)[0]
+        """Adds up what `map` would stack."""
+        if self._sole is not None:
+            return fn(self._sole, *_first(by_chunk))
 
-    def map_pairs(self, other: "Term", fn: Callable[[Chunk, Chunk], jax.Array]) -> jax.Array:
-        """The stack [own chunk, other's chunk] of fn. With itself, pairs above the diagonal are left zero."""
-        if other is not self or self._sole:
-            return self.map(lambda own: other.map(lambda theirs: fn(own, theirs)))
+        def add(total: Any, slices: Any) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, self._apply(fn, slices)), None
+
+        arrays = self._data, by_chunk
+        shapes = jax.eval_shape(lambda: self._apply(fn, _first(arrays)))
+        zeros = self._local(jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+        return lax.scan(add, zeros, arrays)[0]
+
+    def map_pairs(self, other: "ChunkedTerm", fn: Callable[[Chunk, Chunk], jax.Array]) -> jax.Array:
+        """Stacks fn as [this term's chunk, other's chunk]. With itself, pairs above the diagonal are zero."""
+        if other is not self or self._sole is not None:
+            return self.map(lambda left: other.map(functools.partial(fn, left)))
         numbers = jnp.arange(len(self.weights))
 
-        def of_row(own: Chunk, own_number: jax.Array) -> jax.Array:
-            shape = jax.eval_shape(lambda: fn(own, own))
-            zeros = lambda _: self._local(jnp.zeros(shape.shape, shape.dtype))
-            of_data = lambda data: fn(own, self._chunk(data))
-            return lax.map(
-                lambda xs: lax.cond(xs[0] <= own_number, of_data, zeros, xs[1]), (numbers, self._data)
-            )
+        def strip(left: Chunk, left_number: jax.Array) -> jax.Array:
+            shape = jax.eval_shape(lambda: fn(left, left))
 
-        return self.map(of_row, numbers)
+            def of_pair(slices: tuple[jax.Array, Any]) -> jax.Array:
+                right_number, data = slices
+                return lax.cond(
+                    right_number <= left_number,
+                    lambda: fn(left, self._chunk(data)),
+                    lambda: self._local(jnp.zeros(shape.shape, shape.dtype)),
+                )
+
+            return lax.map(of_pair, (numbers, self._data))
+
+        return self.map(strip, numbers)
 
     def results_at(self, params: Sequence[jax.Array]) -> jax.Array:
         """The program's weighted results [chunk, sample, output] at other parameters."""
@@ -178,7 +205,9 @@ class Term:
 
 
 class Problem(NamedTuple):
-    terms: list[Term]
+    """A sum of terms, with the choices that `set_up` has made for solving it."""
+
+    terms: list[ChunkedTerm]
     basis: Basis
     by_samples: bool  # whether the system is in the space of the samples, or else of the parameters
     center: bool
@@ -187,6 +216,7 @@ class Problem(NamedTuple):
 
 
 def checked_limit(memory_limit: Any) -> int | None:
+    """Raises unless the user's `memory_limit` is a number of bytes or None."""
     if memory_limit is None:
         return None
     is_number = isinstance(memory_limit, numbers.Real)
@@ -200,7 +230,8 @@ def checked_limit(memory_limit: Any) -> int | None:
 def _widest_within(limit: int | None, dtype: np.dtype, order: int, fixed: int, sample_bytes: int) -> np.dtype:
     """The widest dtype in which a system of `fixed` numbers fits beside one sample."""
     widest = np.dtype(np.float64) if float64.is_available() else dtype
-    least, wanted = (fixed * own.itemsize + sample_bytes for own in (dtype, widest))
+    least = fixed * dtype.itemsize + sample_bytes
+    wanted = fixed * widest.itemsize + sample_bytes
     if limit is None or wanted <= limit:
         return widest
     if limit < least:
@@ -231,29 +262,33 @@ def set_up(
     `numbers_in_a_chunk` bounds a chunk in parameter space. In sample space chunks repeat each other's work,
     so there only `memory_limit` makes them.
     """
-    graphs, devices = [residual.graph for residual in residuals], batches.device_count(axis)
+    graphs = [residual.graph for residual in residuals]
+    devices = batches.device_count(axis)
     equations = devices * sum(batches.size_of(r.batch) * r.graph.result.aval.size for r in residuals)
-    unknowns = sum(jnp.size(p) * (1 + jnp.iscomplexobj(p)) for p in parts.params)
-    by_samples, order = equations <= unknowns, min(equations, unknowns)
+    unknowns = sum(map(jacobians.real_size, parts.params))
+    by_samples = equations <= unknowns
+    order = min(equations, unknowns)
     layers = [finder.find_layers(graph) if by_samples else [] for graph in graphs]
-    dtype = np.finfo(
-        models.working_dtype(*parts.params, *(graph.result.aval.dtype for graph in graphs))
-    ).dtype
+    result_dtypes = [graph.result.aval.dtype for graph in graphs]
+    dtype = np.finfo(models.working_dtype(*parts.params, *result_dtypes)).dtype
     basis = Basis(parts, jacobians.cheaper_as_rows(graphs, layers), dtype)
 
     sample_numbers, sample_bytes = [], []
-    for residual, own_layers in zip(residuals, layers):
-        sample_numbers.append(max(1, basis.numbers_per_sample(residual.graph, own_layers)))
-        # A chunk meets one from each device, while the sole chunks of other terms are kept.
-        alive = len(residuals) + by_samples * devices * Spread.of(residual.batch).runs
-        sample_bytes.append(alive * sample_numbers[-1] * dtype.itemsize)
+    for residual, term_layers in zip(residuals, layers):
+        sample_numbers.append(max(1, basis.numbers_per_sample(residual.graph, term_layers)))
+        # The sole chunks of other terms are kept, and in sample space a chunk meets one from each device.
+        chunks_alive = len(residuals)
+        if by_samples:
+            chunks_alive += devices * Spread.of(residual.batch).runs
+        sample_bytes.append(chunks_alive * sample_numbers[-1] * dtype.itemsize)
     fixed_numbers = _MATRICES * order**2 + _VECTORS * unknowns
     widest = _widest_within(memory_limit, dtype, order, fixed_numbers, max(sample_bytes))
 
     terms = []
-    for residual, own_layers, own_numbers, own_bytes in zip(residuals, layers, sample_numbers, sample_bytes):
-        most = equations if by_samples else max(1, numbers_in_a_chunk // own_numbers)
+    for index, residual in enumerate(residuals):
+        most_samples = equations if by_samples else max(1, numbers_in_a_chunk // sample_numbers[index])
         if memory_limit is not None:
-            most = min(most, (memory_limit - fixed_numbers * widest.itemsize) // own_bytes)
-        terms.append(Term(residual, own_layers, basis, most, center, axis))
+            free_bytes = memory_limit - fixed_numbers * widest.itemsize
+            most_samples = min(most_samples, free_bytes // sample_bytes[index])
+        terms.append(ChunkedTerm(residual, layers[index], basis, most_samples, center, axis))
     return Problem(terms, basis, by_samples, center, axis, widest)
