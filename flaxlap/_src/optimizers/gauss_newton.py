@@ -23,14 +23,16 @@ _NUMBERS_IN_A_CHUNK = 1 << 29
 _FIRST_DAMPING = 1e-3
 # How many dampings one step may try, and how often each try may correct its path.
 _MOST_TRIES = 4
-_MOST_CORRECTIONS = 10
-# A correction is worth another if it has lowered the loss by this share of the predicted decrease.
-_WORTHWHILE_SHARE = 0.01
-# A step must reach this share of the predicted decrease. One that lowers the loss by luck, far outside the
-# linear model, tends to saturate a network's units, and hundreds of steps may not undo that.
+_MOST_CORRECTIONS = 12
+# The gain is the real decrease of the loss, as a share of the predicted one. Corrections end at the first of
+# these gains, and a step needs the second. One that lowers the loss by luck, far outside the linear model,
+# tends to saturate a network's units, and hundreds of steps may not undo that.
+_GOOD_GAIN = 0.8
 _LEAST_GAIN = 0.25
-# The most by which one step lowers the damping.
-_FASTEST_DECAY = 1 / 3
+# Corrections run in stages, each with this many times the damping of the one before.
+_STIFFENING = 1e3
+# The least factor on the damping after a step that needed one, two or three stages.
+_FASTEST_DECAYS = (0.4, 0.7, 1.0)
 
 
 class GaussNewtonState(NamedTuple):
@@ -75,48 +77,73 @@ def _better(new: _Point, old: _Point) -> _Point:
 
 
 class _Path(NamedTuple):
-    """The progress of the corrections at one damping."""
+    """The progress of one try's corrections."""
 
-    corrections: jax.Array
-    last: _Point
     best: _Point
-    is_improving: jax.Array
+    corrections: jax.Array
+    stages: jax.Array  # how many have begun
+    has_stalled: jax.Array  # whether the last correction has gained too little for its stage to go on
 
 
-def _try_damping(system: System, start: _Point, damping: jax.Array) -> tuple[_Point, jax.Array]:
-    """The best point that this damping gives, and the decrease of the loss that the linear model predicts.
+def _try_damping(system: System, start: _Point, damping: jax.Array) -> tuple[_Path, jax.Array]:
+    """The corrected step at this damping, and the decrease of the loss that the linear model predicts.
 
     The plain step misses the residuals that it aims for by half their second derivative along it. Solving for
     that miss, with the same factor, is geodesic acceleration. Here the miss is measured at the end of the
-    step, so the residual needs no second derivative, and the correction can be repeated while it helps.
+    step, so the residual needs no second derivative, and the correction can be repeated.
+
+    Corrections stall when their own moves are long enough to miss, which rounding errors in the residuals
+    also bring about. Most of the miss then lies where J is steep, so a much larger damping still removes it.
     """
-    problem, cholesky = system.problem, systems.factor(system, damping)
+    problem = system.problem
 
-    def step_for(right_side: jax.Array) -> Step:
-        return system.to_step(systems.solve(cholesky, right_side))
-
-    def point_after(step: Step) -> _Point:
-        params = [(param - step[i]).astype(param.dtype) for i, param in enumerate(start.params)]
+    def moved(point: _Point, step: Step) -> _Point:
+        params = [(param - step[i]).astype(param.dtype) for i, param in enumerate(point.params)]
         return _point_at(params, problem)
 
-    def correct(path: _Path) -> _Path:
-        # The move is read back from the parameters, so that their rounding is corrected too.
-        move = {}
-        for i, (new, old) in enumerate(zip(path.last.params, start.params)):
-            move[i] = new.astype(jnp.promote_types(new.dtype, system.dtype)) - old
-        # The residuals at the end, less the linear part of their change, are the first ones plus the miss.
-        point = point_after(step_for(system.right_side(move, path.last.residuals)))
-        is_improving = path.last.loss - point.loss > _WORTHWHILE_SHARE * abs(predicted)
-        return _Path(path.corrections + 1, point, _better(point, path.best), is_improving)
+    first_cholesky = systems.factor(system, damping)
+    plain_step = system.to_step(systems.solve(first_cholesky, system.first_right_side))
+    aims = system.left_over(plain_step, start.residuals)
+    aimed_loss = _losses(aims, problem).sum()
+    predicted = abs(start.loss - aimed_loss)
 
-    def goes_on(path: _Path) -> jax.Array:
-        return path.is_improving & (path.corrections < _MOST_CORRECTIONS)
+    def needs_correction(path: _Path) -> jax.Array:
+        # The first correction is always made, since it is cheap and bends the step along the valley.
+        is_good = (path.corrections > 0) & (start.loss - path.best.loss > _GOOD_GAIN * predicted)
+        return ~is_good & jnp.isfinite(path.best.loss) & (path.corrections < _MOST_CORRECTIONS)
 
-    plain_step = step_for(system.first_right_side)
-    predicted = start.loss - _losses(system.left_over(plain_step, start.residuals), problem).sum()
-    plain = point_after(plain_step)
-    path = _Path(jnp.int32(0), plain, _better(plain, start), jnp.isfinite(plain.loss))
-    return lax.while_loop(goes_on, correct, path).best, predicted
+    def correct(cholesky: jax.Array, path: _Path) -> _Path:
+        misses = [residuals - aim for residuals, aim in zip(path.best.residuals, aims)]
+        point = moved(path.best, system.to_step(systems.solve(cholesky, system.right_side(None, misses))))
+        has_halved_excess = point.loss - aimed_loss < (path.best.loss - aimed_loss) / 2
+        return _Path(_better(point, path.best), path.corrections + 1, path.stages, ~has_halved_excess)
+
+    def run_stage(path: _Path) -> _Path:
+        stiffer_cholesky = lambda: systems.factor(
+            system, damping * _STIFFENING ** path.stages.astype(damping.dtype)
+        )
+        cholesky = lax.cond(path.stages == 0, lambda: first_cholesky, stiffer_cholesky)
+        path = path._replace(stages=path.stages + 1, has_stalled=jnp.zeros_like(path.has_stalled))
+        goes_on = lambda path: needs_correction(path) & ~path.has_stalled
+        return lax.while_loop(goes_on, functools.partial(correct, cholesky), path)
+
+    def needs_stage(path: _Path) -> jax.Array:
+        return needs_correction(path) & (path.stages < len(_FASTEST_DECAYS))
+
+    count = jnp.zeros_like(predicted, np.int32)
+    path = _Path(moved(start, plain_step), count, count, count > 0)
+    return lax.while_loop(needs_stage, run_stage, path), predicted
+
+
+def _rounding_of_loss(point: _Point, problem: Problem) -> jax.Array:
+    """Estimates the noise in the loss, from how the residuals change with the last bit of each parameter."""
+    nudged = _point_at([param * (1 + jnp.finfo(param.dtype).eps) for param in point.params], problem)
+    changes = [new - old for new, old in zip(nudged.residuals, point.residuals)]
+    # The products of the residuals with their changes have random signs, so they add up as squares.
+    unit = jnp.maximum(point.loss, jnp.finfo(point.loss.dtype).tiny)
+    products = [change / unit * residuals for change, residuals in zip(changes, point.residuals)]
+    relative = jnp.sqrt(_losses(products, problem).sum()) + _losses(changes, problem).sum() / (4 * unit)
+    return point.loss * (jnp.finfo(problem.basis.dtype).eps + jnp.where(jnp.isfinite(relative), relative, 0))
 
 
 class _Search(NamedTuple):
@@ -135,21 +162,23 @@ def _descend(problem: Problem, params: list[jax.Array], last_damping: jax.Array)
     norm = batches.average(systems.frobenius_norm(system.matrix), problem.axis)
     info = jnp.finfo(system.dtype)
     least = jnp.maximum(info.eps * norm, info.tiny)
-    rounding_of_loss = jnp.finfo(problem.basis.dtype).eps * start.loss
+    rounding_of_loss = _rounding_of_loss(start, problem)
 
     def try_again(search: _Search) -> _Search:
         damping = jnp.maximum(search.damping, least)
-        best, predicted = _try_damping(system, start, damping)
-        # The closer the real decrease is to the predicted one, the further the linear model can be trusted.
-        gain = (start.loss - best.loss) / abs(predicted)
+        path, predicted = _try_damping(system, start, damping)
+        best = _better(path.best, start)
+        gain = (start.loss - best.loss) / predicted
         has_descended = gain > _LEAST_GAIN
-        after_success = jnp.maximum(_FASTEST_DECAY, 1 - (2 * gain - 1) ** 3)
+        # The closer the gain is to 1, and the fewer stages it took, the further the linear model holds.
+        fastest_decay = jnp.array(_FASTEST_DECAYS, damping.dtype)[jnp.maximum(path.stages - 1, 0)]
+        after_success = jnp.maximum(fastest_decay, 1 - (2 * gain - 1) ** 3)
         change = jnp.where(has_descended, after_success, 2.0 ** (search.tries + 1))
         # If the loss could not show the predicted decrease, more damping would only freeze later steps.
-        is_too_short = abs(predicted) <= rounding_of_loss
-        change = jnp.where(is_too_short, _FASTEST_DECAY, change)
-        best = _chosen(has_descended, best, start)
-        return _Search(search.tries + 1, best, damping * change, has_descended | is_too_short)
+        is_too_short = predicted <= rounding_of_loss
+        change = jnp.where(is_too_short, _FASTEST_DECAYS[0], change)
+        is_over = has_descended | is_too_short
+        return _Search(search.tries + 1, _chosen(is_over, best, start), damping * change, is_over)
 
     is_known = (last_damping > 0) & jnp.isfinite(last_damping)
     damping = jnp.where(is_known, last_damping.astype(system.dtype), _FIRST_DAMPING * norm)
