@@ -21,6 +21,11 @@ from flaxlap._src.optimizers.terms import Problem
 _NUMBERS_IN_A_CHUNK = 1 << 29
 # The first damping, as a share of the Gram matrix's norm.
 _FIRST_DAMPING = 1e-3
+# The Gram matrix's rounding errors are in proportion to its diagonal entries. So each of those is raised by a
+# share of itself, in units of eps times the scaled matrix's norm, and the damping can fall far below that.
+_SHIFT_IN_EPS = 0.3
+# The least damping, as a share of the matrix's norm, in units of eps.
+_LEAST_DAMPING_IN_EPS = 1e-6
 # How many dampings one step may try, and how often each try may correct its path.
 _MOST_TRIES = 4
 _MOST_CORRECTIONS = 12
@@ -85,7 +90,9 @@ class _Path(NamedTuple):
     has_stalled: jax.Array  # whether the last correction has gained too little for its stage to go on
 
 
-def _try_damping(system: System, start: _Point, damping: jax.Array) -> tuple[_Path, jax.Array]:
+def _try_damping(
+    system: System, start: _Point, damping: jax.Array, shift: jax.Array
+) -> tuple[_Path, jax.Array]:
     """The corrected step at this damping, and the decrease of the loss that the linear model predicts.
 
     The plain step misses the residuals that it aims for by half their second derivative along it. Solving for
@@ -101,7 +108,7 @@ def _try_damping(system: System, start: _Point, damping: jax.Array) -> tuple[_Pa
         params = [(param - step[i]).astype(param.dtype) for i, param in enumerate(point.params)]
         return _point_at(params, problem)
 
-    first_cholesky = systems.factor(system, damping)
+    first_cholesky = systems.factor(system, damping + shift)
     plain_step = system.to_step(systems.solve(first_cholesky, system.first_right_side))
     aims = system.left_over(plain_step, start.residuals)
     aimed_loss = _losses(aims, problem).sum()
@@ -119,10 +126,8 @@ def _try_damping(system: System, start: _Point, damping: jax.Array) -> tuple[_Pa
         return _Path(_better(point, path.best), path.corrections + 1, path.stages, ~has_halved_excess)
 
     def run_stage(path: _Path) -> _Path:
-        stiffer_cholesky = lambda: systems.factor(
-            system, damping * _STIFFENING ** path.stages.astype(damping.dtype)
-        )
-        cholesky = lax.cond(path.stages == 0, lambda: first_cholesky, stiffer_cholesky)
+        stiffer = damping * _STIFFENING ** path.stages.astype(damping.dtype) + shift
+        cholesky = lax.cond(path.stages == 0, lambda: first_cholesky, lambda: systems.factor(system, stiffer))
         path = path._replace(stages=path.stages + 1, has_stalled=jnp.zeros_like(path.has_stalled))
         goes_on = lambda path: needs_correction(path) & ~path.has_stalled
         return lax.while_loop(goes_on, functools.partial(correct, cholesky), path)
@@ -161,12 +166,13 @@ def _descend(problem: Problem, params: list[jax.Array], last_damping: jax.Array)
     start = _point_at(params, problem)
     norm = batches.average(systems.frobenius_norm(system.matrix), problem.axis)
     info = jnp.finfo(system.dtype)
-    least = jnp.maximum(info.eps * norm, info.tiny)
+    least = jnp.maximum(_LEAST_DAMPING_IN_EPS * float(info.eps) * norm, info.tiny)
+    shift = _SHIFT_IN_EPS * float(info.eps) * systems.scaled_norm(system, least) * system.squares
     rounding_of_loss = _rounding_of_loss(start, problem)
 
     def try_again(search: _Search) -> _Search:
         damping = jnp.maximum(search.damping, least)
-        path, predicted = _try_damping(system, start, damping)
+        path, predicted = _try_damping(system, start, damping, shift)
         best = _better(path.best, start)
         gain = (start.loss - best.loss) / predicted
         has_descended = gain > _LEAST_GAIN

@@ -60,16 +60,6 @@ def _length(arrays: Any) -> jax.Array:
     return unit * jnp.sqrt(sum(jnp.sum(abs(x / unit) ** 2) for x in leaves))
 
 
-def _scaled_norm(system: System, damping: jax.Array) -> jax.Array:
-    """The norm of the damped matrix, scaled to a unit diagonal. Rounding errors ignore the units of rows."""
-    matrix, squares, damping = lax.stop_gradient((system.matrix, system.squares, damping))
-    scale = jnp.sqrt(squares + damping)
-    scaled = matrix / scale / scale[:, None]
-    # Centring may have removed most of the diagonal, but not the errors that were made before it.
-    removed = jnp.sum(abs(squares - jnp.diag(matrix)) / scale**2)
-    return jnp.sqrt(jnp.sum(scaled**2)) + removed + 1
-
-
 @jax.custom_jvp
 def _is_differentiated(x: jax.Array) -> jax.Array:
     """Gives 1 if a derivative is being taken through `x`, and else 0."""
@@ -109,7 +99,7 @@ class _Float32Solver:
         cholesky = systems.factor(system, damping)
 
         def with_shift() -> tuple[jax.Array, jax.Array]:
-            shift = _SHIFT_IN_EPS * self._eps * _scaled_norm(system, damping) * system.squares
+            shift = _SHIFT_IN_EPS * self._eps * systems.scaled_norm(system, damping) * system.squares
             return shift, systems.factor(system, damping + shift)
 
         # Rounding can make the matrix indefinite. Shifted by more than its errors, it still preconditions.
@@ -190,7 +180,7 @@ def _condition_number(system: System, damping: jax.Array) -> jax.Array:
     probe = jnp.asarray(np.random.default_rng(0).normal(size=len(scale)), scale.dtype)
     for _ in range(2):
         probe = scale * systems.solve(cholesky, scale * probe / jnp.linalg.norm(probe))
-    return _scaled_norm(system, damping) * jnp.linalg.norm(probe)
+    return systems.scaled_norm(system, damping) * jnp.linalg.norm(probe)
 
 
 def _solve_at_resolved_damping(system: System, damping: jax.Array) -> Step:

@@ -201,6 +201,16 @@ def frobenius_norm(matrix: jax.Array) -> jax.Array:
     return largest * jnp.sqrt(jnp.sum((matrix / largest) ** 2))
 
 
+def scaled_norm(system: System, damping: jax.Array) -> jax.Array:
+    """The norm of the damped matrix, scaled to a unit diagonal. Rounding errors ignore the units of rows."""
+    matrix, squares, damping = lax.stop_gradient((system.matrix, system.squares, damping))
+    scale = jnp.sqrt(squares + damping)
+    scaled = matrix / scale / scale[:, None]
+    # Centring may have removed most of the diagonal, but not the errors that were made before it.
+    removed = jnp.sum(abs(squares - jnp.diag(matrix)) / scale**2)
+    return jnp.sqrt(jnp.sum(scaled**2)) + removed + 1
+
+
 def factor(system: System, damping: jax.Array) -> jax.Array:
     """The upper Cholesky factor of the damped matrix, or NaNs if rounding has made that indefinite.
 
