@@ -100,4 +100,41 @@ def helmholtz(count: int = 2048) -> Problem:
     return Problem((24, 24, 24), (residual, network), draw, _relative_error(network, grid, exact))
 
 
-PROBLEMS = {"burgers": burgers, "helmholtz": helmholtz}
+def kdv(count: int = 2048) -> Problem:
+    """Two solitons of u_t + 6 u u_x + u_xxx = 0 collide. Time spans [-0.2, 0.2], and space [-5, 5]."""
+    t, x = flaxlap.partials(2)
+    extent = np.array([0.2, 5.0])
+
+    def solution(z: jax.Array) -> jax.Array:
+        time, place = z
+        above = 3 + 4 * jnp.cosh(2 * place - 8 * time) + jnp.cosh(4 * place - 64 * time)
+        below = 3 * jnp.cosh(place - 28 * time) + jnp.cosh(3 * place - 36 * time)
+        return 12 * above / below**2
+
+    def u(params: Layers, z: jax.Array) -> jax.Array:
+        return network(params, z / extent)
+
+    def residual(params: Layers, z: jax.Array) -> jax.Array:
+        value, slope, linear = flaxlap.derivatives(u, (1, x, t + x**3), 1)(params, z)
+        return linear + 6 * value * slope
+
+    def boundary(params: Layers, z: jax.Array) -> jax.Array:
+        """The value and the slope are given at the start and at both ends."""
+        miss, gradient = jax.value_and_grad(lambda z: u(params, z) - solution(z))(z)
+        return jnp.stack([miss, gradient[1]])
+
+    side = np.linspace(-1, 1, 128)
+    edges = [np.stack([np.full(128, -1), side], 1)]
+    for end in (-1, 1):
+        edges.append(np.stack([side[::4], np.full(32, end)], 1))
+
+    def draw(seed: int) -> Points:
+        inside = 2 * qmc.Sobol(2, seed=seed).random(count) - 1
+        return jnp.asarray(inside * extent), jnp.asarray(np.concatenate(edges) * extent)
+
+    grid = np.stack(np.meshgrid(side, side), -1).reshape(-1, 2) * extent
+    exact = np.asarray(jax.vmap(solution)(grid))
+    return Problem((20, 20, 20), (residual, boundary), draw, _relative_error(u, grid, exact))
+
+
+PROBLEMS = {"burgers": burgers, "helmholtz": helmholtz, "kdv": kdv}

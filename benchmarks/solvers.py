@@ -1,14 +1,13 @@
 """Solves a PDE with `GaussNewton` and with other optimizers, and gives the error against steps and time.
 
-    taskset -c 0 python -m benchmarks.solvers burgers --seconds 90 --plot solvers.png \\
+    python -m benchmarks.solvers helmholtz --seeds 0 1 2 --error 2e-6
+    python -m benchmarks.solvers burgers --seconds 30 --plot solvers.png \\
         --methods gauss_newton adam lbfgs optimistix
-    python -m benchmarks.solvers helmholtz --steps 500 --seeds 0 1 2
 
 All methods get the same network and points. The last needs `pip install optimistix`. Adam's rate decays to
 zero by a cosine as the time runs out.
 
-Time is the process's CPU time, without compilation and without measuring the error. On several cores that
-would count threads that spin.
+Time is wall time, without compilation and without measuring the error.
 """
 
 import argparse
@@ -111,7 +110,7 @@ LABELS = {
 
 
 def train(problem: Problem, name: str, seed: int, options: argparse.Namespace) -> Iterator[Record]:
-    """Runs one method until the steps or the seconds are used up."""
+    """Runs one method until the steps or the seconds are used up, or the error is reached."""
     params, points = solver_workloads.initial(seed, options.widths or problem.widths), problem.draw(seed)
     state, step = METHODS[name](problem, params, points)
     step = jax.jit(step)
@@ -121,13 +120,15 @@ def train(problem: Problem, name: str, seed: int, options: argparse.Namespace) -
     for steps in itertools.count(1):
         if options.redraw and steps % options.redraw == 0:
             points = problem.draw(1000 * steps + seed)
-        start = time.process_time()
+        start = time.perf_counter()
         params, state = jax.block_until_ready(step(params, state, points, seconds / options.seconds))
-        seconds += time.process_time() - start
+        seconds += time.perf_counter() - start
         is_last = steps >= options.steps or seconds >= options.seconds
-        if is_last or seconds >= recorded + _SECONDS_BETWEEN_RECORDS:
+        if is_last or options.error or seconds >= recorded + _SECONDS_BETWEEN_RECORDS:
             recorded = seconds
-            yield Record(steps, seconds, problem.error(params))
+            error = problem.error(params)
+            is_last |= error <= options.error
+            yield Record(steps, seconds, error)
         if is_last:
             return
 
@@ -139,7 +140,7 @@ def plot(runs: dict[str, list[Record]], path: str) -> None:
     for name, records in runs.items():
         _, seconds, errors = zip(*records)
         axes.semilogy(seconds, errors, label=LABELS[name])
-    axes.set(xlabel="CPU seconds", ylabel="relative L2 error")
+    axes.set(xlabel="seconds", ylabel="relative L2 error")
     axes.legend()
     figure.savefig(path, dpi=100)
 
@@ -151,6 +152,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--steps", type=int, default=math.inf, help="the most in one run")
     parser.add_argument("--seconds", type=float, default=600, help="the most in one run")
+    parser.add_argument("--error", type=float, default=0, help="at which a run ends")
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--widths", type=int, nargs="+", help="of the hidden layers")
     parser.add_argument("--points", type=int, help="inside the domain")
@@ -167,7 +169,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         runs[name] = []
         for count, record in enumerate(train(problem, name, seed, options), 1):
             runs[name].append(record)
-            line = f"{name:<13} {seed:>4} {record.steps:>7} {record.seconds:>8.0f} {record.error:>9.1e}"
+            line = f"{name:<13} {seed:>4} {record.steps:>7} {record.seconds:>8.0f} {record.error:>9.2e}"
             if count % 25 == 0:
                 print(line, flush=True)
         print(line, " at the end", flush=True)
