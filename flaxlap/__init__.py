@@ -8,11 +8,13 @@ from flaxlap._src.algebra.operator import partials
 from flaxlap._src.chunking.mapping import chunked_mean, chunked_vmap
 from flaxlap._src.custom.custom_rules import custom_laplacian, register_primitive_rule
 from flaxlap._src.errors import EfficiencyWarning, Error
+from flaxlap._src.explain import explain
 from flaxlap._src.nnx.interceptor import intercept
 from flaxlap._src.nnx.registry import register_layer_rule
+from flaxlap._src.residuals.fields import field
+from flaxlap._src.residuals.one_pass import one_pass
 from flaxlap._src.transform.check_rule import check_rule
 from flaxlap._src.transform.derivatives import derivatives
-from flaxlap._src.transform.explain import explain
 from flaxlap._src.transform.laplacian import Jet, forward_laplacian
 from flaxlap._src.transform.weights import BlockDiagonal, LowRank
 
@@ -37,11 +39,13 @@ __all__ = [
     "custom_laplacian",
     "derivatives",
     "explain",
+    "field",
     "forward_laplacian",
     "intercept",
     "jets",
     "natural_gradient",
     "nn",
+    "one_pass",
     "operators",
     "partials",
     "register_layer_rule",

@@ -6,6 +6,7 @@ from flaxlap._src.algebra.operator import Operator
 from flaxlap._src.custom.custom_rules import custom_laplacian
 from flaxlap._src.nnx.interceptor import _marked_call
 from flaxlap._src.nnx.subclassing import _blank, _Label, _subclass
+from flaxlap._src.residuals.fields import MarkedObject, _call_marked_module
 from flaxlap._src.transform.explain import Explanation, Row
 from flaxlap._src.transform.laplacian import Jet
 from flaxlap._src.transform.weights import LowRank
@@ -15,7 +16,17 @@ __test__ = {public.__name__: public for public in (Jet, LowRank, custom_laplacia
 
 for _public in __test__.values():
     _public.__module__ = "flaxlap"
-for _private in (_blank, _Label, _marked_call, _subclass, Explanation, Row, Operator):
+for _private in (
+    _blank,
+    _Label,
+    _marked_call,
+    _call_marked_module,
+    _subclass,
+    Explanation,
+    Row,
+    Operator,
+    MarkedObject,
+):
     _private.__module__ = __name__
 # The modules that held them in version 0.1.0.
 for _old in (

@@ -63,7 +63,9 @@ def test_singular_empty_integer_and_half_precision_matrices():
     assert slogpfaffian(np.array([[0, 2], [0, 0]], np.float16))[1].dtype == np.float16
 
 
-@pytest.mark.parametrize(("shape", "cause"), [((4,), "square"), ((2, 4), "square"), ((2, 3, 3), "odd order 3")])
+@pytest.mark.parametrize(
+    ("shape", "cause"), [((4,), "square"), ((2, 4), "square"), ((2, 3, 3), "odd order 3")]
+)
 def test_bad_shapes(shape, cause):
     with pytest.raises(flaxlap.Error, match=cause) as caught:
         slogpfaffian(np.ones(shape))

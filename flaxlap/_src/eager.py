@@ -30,7 +30,7 @@ def _key(value: Any) -> Hashable:
 
 def _special_key(value: Any) -> Hashable | None:
     if isinstance(value, (jex.Jaxpr, jex.ClosedJaxpr)):
-        return _jaxpr_key(versions.closed(value))
+        return jaxpr_key(versions.closed(value))
     # Each trace makes its scalars anew, so they must compare by value.
     is_scalar = isinstance(value, jax.Array) and value.ndim == 0
     if is_scalar and not jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
@@ -52,7 +52,8 @@ def _meaning(eqn: versions.Equation) -> object:
     return eqn.params
 
 
-def _jaxpr_key(closed: versions.Jaxpr) -> Hashable:
+def jaxpr_key(closed: versions.Jaxpr) -> Hashable:
+    """Returns a key that is equal for jaxprs that evaluate alike, whatever their derivative rules."""
     jaxpr = closed.jaxpr
     numbers: dict[jex.Var, int] = {}
 

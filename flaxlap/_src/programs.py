@@ -80,7 +80,10 @@ def equation_context(
 ) -> Iterator[None]:
     """Gives new operations the settings of `eqn`, and its name scopes and source line or those given."""
     stack = source_info_util.current_name_stack() + (eqn.source_info.name_stack if names is None else names)
-    with source_info_util.user_context((line_of or eqn).source_info.traceback, name_stack=stack), eqn.ctx.manager:
+    with (
+        source_info_util.user_context((line_of or eqn).source_info.traceback, name_stack=stack),
+        eqn.ctx.manager,
+    ):
         yield
 
 

@@ -63,3 +63,15 @@ GPU_MEMORY_SHARE = 1 / 4  # that a default chunk may take
 UNKNOWN_MEMORY = 8 << 30  # bytes, of a device that does not say
 MEMORY_HEADROOM = 0.9  # of `memory_limit`; the rest is for the caller's own use of the results
 SCHEDULE_MARGIN = 2  # on an estimate of memory, since the compiler may order the steps worse than we do
+
+# These bound what `one_pass` traces. A call that is past one of them is left to autodiff.
+MAX_TENSOR_ENTRIES = 1 << 24  # of one sample's derivatives of one order, which are listed but never computed
+MAX_COORDINATES = 4096  # numbers by which a field is differentiated at once; more are taken for its weights
+MAX_COORDINATE_ARRAYS = 16  # the same for the arrays that hold them
+MAX_OPERATORS_READ = 20_000  # times that one array applies an operator to a component
+# A linear step is followed if it multiplies the number of terms by at most this, or leaves only a few.
+MAX_TERM_GROWTH = 4
+FREE_TERMS = 256
+MAX_SLICED_RUNS = 8  # of positions that `one_pass` takes by slices, in place of a gather
+# A pass may take this many times the operations of nested autodiff and still be as fast, since it is fused.
+PASS_ADVANTAGE = 1.4

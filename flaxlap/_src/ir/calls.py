@@ -2,7 +2,7 @@
 
 import enum
 
-from flaxlap._src import programs, versions
+from flaxlap._src import errors, programs, versions
 
 
 class Kind(enum.Enum):
@@ -38,3 +38,12 @@ def kind_of(eqn: versions.Equation) -> Kind | None:
 
 def body_of(eqn: versions.Equation) -> versions.Jaxpr:
     return versions.sub_jaxprs(eqn)[0]
+
+
+def has_own_derivative(eqn: versions.Equation) -> bool:
+    """Tells whether the equation has a custom derivative rule that may do anything, as JAX's own do not."""
+    kind = kind_of(eqn)
+    if kind is Kind.CUSTOM_JVP:
+        _, file = versions.definition_site(body_of(eqn))
+        return errors.package_of(file) != "jax"
+    return kind is Kind.CUSTOM_VJP

@@ -39,11 +39,21 @@ def original_class(layer: Any) -> type:
     return vars(type(layer)).get("_flaxlap_original", type(layer))
 
 
+def twin(layer: Any, cls: type) -> Any:
+    """Returns the layer with another class. A write to either of the two is a write to both."""
+    other: object = object.__new__(cls)
+    object.__setattr__(other, "__dict__", vars(layer))
+    return other
+
+
 def unintercepted(layer: Any) -> Any:
-    """Returns a twin of the layer that has the original class. A write to either is a write to both."""
-    twin: object = object.__new__(original_class(layer))
-    object.__setattr__(twin, "__dict__", vars(layer))
-    return twin
+    """Returns a twin of the layer that has the original class."""
+    return twin(layer, original_class(layer))
+
+
+def intercepted_twin(layer: Any, handler: Handler) -> Any:
+    """Returns a twin of the layer whose calls go to `handler`."""
+    return twin(layer, _subclass(type(layer), handler))
 
 
 def _blank(base: type, handler: Handler) -> Any:
@@ -66,6 +76,13 @@ def _metaclass(base: type) -> type:
     return metaclass
 
 
+def subclass_with(base: type, members: dict[str, Any], metaclass: type | None = None) -> type:
+    """Makes a subclass of an NNX module's class that has its name, and the given members."""
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    is_pytree = getattr(base, "_pytree__is_pytree", True)
+    return (metaclass or type(base))(base.__name__, (base,), members | names, pytree=is_pytree)
+
+
 @functools.cache
 def _make_subclass(base: type, handler: Handler) -> type:
     """Makes a subclass that has the name of `base`, and sends each call to `handler`."""
@@ -84,13 +101,8 @@ def _make_subclass(base: type, handler: Handler) -> type:
         "__reduce_ex__": reduce_layer,
         "_flaxlap_original": base,
         "_flaxlap_handler": handler,
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
     }
-    is_pytree = getattr(base, "_pytree__is_pytree", True)
-    metaclass = _metaclass(type(base))
-    return metaclass(base.__name__, (base,), members, pytree=is_pytree)
+    return subclass_with(base, members, _metaclass(type(base)))
 
 
 def _subclass(base: type, handler: Handler) -> type:

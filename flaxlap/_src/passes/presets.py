@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src import errors, programs, versions
+from flaxlap._src import programs, versions
 from flaxlap._src.algebra.precision import FULL, PRESETS, compilable
 from flaxlap._src.ir import calls
 from flaxlap._src.trees import split_arrays
@@ -66,23 +66,13 @@ def _settled(eqn: versions.Equation, on_tensor_cores: bool) -> versions.Equation
     return eqn.replace(params=eqn.params | {"precision": precision})
 
 
-def _may_multiply_later(eqn: versions.Equation) -> bool:
-    """Tells whether the equation has a derivative rule that may hold products, for an outer `grad` to trace.
-
-    The transform's default precision has ended by then, so the rule must carry it along.
-    """
-    kind = calls.kind_of(eqn)
-    if kind is calls.Kind.CUSTOM_JVP:
-        _, file = versions.definition_site(calls.body_of(eqn))
-        return errors.package_of(file) != "jax"
-    return kind is calls.Kind.CUSTOM_VJP
-
-
 def _with_settled(jaxpr: versions.Jaxpr, on_tensor_cores: bool) -> versions.Jaxpr:
     """Settles all presets of the jaxpr, and those of the derivative rules that will be traced from it."""
     user_default = _settings.get().user_default
+    # An outer `grad` traces a custom rule when the transform's precision has ended, so the rule must carry
+    # it.
     needs_change = _is_preset(user_default) or any(
-        _has_preset(eqn) or _may_multiply_later(eqn) for eqn in programs.equations(jaxpr)
+        _has_preset(eqn) or calls.has_own_derivative(eqn) for eqn in programs.equations(jaxpr)
     )
     if not needs_change:
         return jaxpr

@@ -30,7 +30,7 @@ def _elements(var: versions.Atom) -> int:
     return math.prod(getattr(var.aval, "shape", ()))
 
 
-def _operations(eqn: versions.Equation) -> int:
+def operations(eqn: versions.Equation) -> int:
     """Estimates the floating-point operations of one equation. A multiply-add counts as two."""
     name = eqn.primitive.name
     result_size = sum(_elements(var) for var in eqn.outvars)
@@ -93,7 +93,7 @@ def _count_jaxpr(costs: dict[str, Cost], jaxpr: versions.Jaxpr, outer_scope: str
             iterations = eqn.params["length"] if name == "scan" else 1
             _count_jaxpr(costs, body, scope, repeats * iterations)
         if not bodies and name not in _VIEWS:
-            cost.operations += repeats * _operations(eqn)
+            cost.operations += repeats * operations(eqn)
             cost.bytes += repeats * sum(programs.size_in_bytes(var.aval) for var in eqn.outvars)
 
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxlap._src import errors
+from flaxlap._src import errors, tuning
 from flaxlap._src.algebra.basis import MAX_ROWS
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import JetArray, Operand, add, derivatives_of, filled, value_of
@@ -42,6 +42,8 @@ from flaxlap._src.transform.tracing import Program, UserCall
 
 # The rows' coefficients become floats, and may be somewhat larger than the user's.
 _LARGEST_EXPONENT = 1000
+
+_Parts = tuple[Polynomial, Polynomial]  # These are the real and the imaginary part of an operator.
 
 
 def _quadratic_form(polynomial: Polynomial) -> Polynomial:
@@ -140,6 +142,11 @@ def _stacked(values: Sequence[Any], shape: tuple[int, ...], like: Operand) -> ja
         return jnp.stack(values).reshape(shape + like.shape)
 
 
+def _row(y: Operand, number: int) -> jax.Array:
+    jacobian, _ = derivatives_of(y)
+    return jacobian.onto(np.full((1,) * (y.ndim + 1), number), y.dtype)[0]
+
+
 def _wrong_size(expected: int, size: int, call: UserCall) -> errors.ArgumentValueError:
     """Explains why the operators do not fit the call. Most often `argnums` was forgotten."""
     likely = arguments.argnums_with_size(expected, call.args)
@@ -177,6 +184,12 @@ class Request:
         self._basis = _Weighted.of(polynomials) or Span.of(polynomials)
 
     @property
+    def rows(self) -> int:
+        """The number of rows that each jet carries, with the value."""
+        has_second = isinstance(self._basis, _Weighted) and bool(self._basis.form)
+        return 1 + len(self._basis.rows) + has_second
+
+    @property
     def carried(self) -> tuple[str, ...]:
         second = [self._basis.form] if isinstance(self._basis, _Weighted) and self._basis.form else []
         return "1", *map(show, [*self._basis.rows, *second])
@@ -206,34 +219,58 @@ class Request:
         terms += [_times(factor, row(i)) for i, factor in factors.items()]
         return filled(add(*terms), value)
 
-    def _values(self, y: Operand) -> list[jax.Array | np.ndarray]:
-        """Each operator applied to one leaf of the function's result."""
+    def _value(self, parts: _Parts, y: Operand, row: Callable[[int], jax.Array]) -> jax.Array | np.ndarray:
+        """Applies one operator to one leaf of the function's result."""
         if not is_differentiable(y):
-            zeros = np.zeros(y.shape, jax.dtypes.float0)
-            return [value_of(y) if parts == ({(): 1}, {}) else zeros for parts in self._parts]
-        row = functools.cache(
-            lambda i: derivatives_of(y)[0].onto(np.full((1,) * (y.ndim + 1), i), y.dtype)[0]
-        )
+            is_identity = parts == ({(): 1}, {})
+            return value_of(y) if is_identity else np.zeros(y.shape, jax.dtypes.float0)
+        real, imaginary = parts
+        value = self._applied(real, y, row)
+        if not imaginary:
+            return value
         dtype = jnp.complex128 if jnp.finfo(y.dtype).bits == 64 else jnp.complex64
-        values: list[jax.Array | np.ndarray] = []
-        for real, imaginary in self._parts:
-            value = self._applied(real, y, row)
-            values.append(
-                value.astype(dtype) + 1j * self._applied(imaginary, y, row).astype(dtype)
-                if imaginary
-                else value
-            )
-        return values
+        return value.astype(dtype) + 1j * self._applied(imaginary, y, row).astype(dtype)
+
+    def _row_of(self, parts: _Parts) -> int | None:
+        """Returns the row that is exactly this operator, if one is."""
+        real, imaginary = parts
+        for monomial in real.keys() & self._basis.pivots.keys():
+            row = self._basis.pivots[monomial]
+            if not imaginary and self._basis.rows[row] == real:
+                return row
+        return None
+
+    def _array_of_values(
+        self, operators: Sequence[_Parts], shape: tuple[int, ...], y: Operand, row: Callable[[int], jax.Array]
+    ) -> jax.Array | np.ndarray:
+        """Applies an array of operators. Neighbours that are rows, as in a gradient, are taken at once."""
+        if not is_differentiable(y) or not operators:
+            return _stacked([self._value(parts, y, row) for parts in operators], shape, y)
+        blocks: list[jax.Array | np.ndarray] = []
+        with_rows = [(parts, self._row_of(parts)) for parts in operators]
+        for are_rows, members in itertools.groupby(with_rows, key=lambda member: member[1] is not None):
+            run = list(members)
+            if are_rows and len(run) > tuning.MAX_SLICED_RUNS:
+                index = np.reshape([number for _, number in run], (-1, *[1] * y.ndim))
+                blocks.append(derivatives_of(y)[0].onto(index, y.dtype))
+            else:
+                blocks.append(_stacked([self._value(parts, y, row) for parts, _ in run], (len(run),), y))
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.concatenate(blocks).reshape(shape + y.shape)
 
     def _results(self, outputs: Sequence[Operand], output_tree: jax.tree_util.PyTreeDef) -> Any:
         """Returns the pytree of operators, with each leaf replaced by its value on the function's result."""
-        by_output = [self._values(y) for y in outputs]
-        results, start = [], 0
+        row_getters = [functools.cache(functools.partial(_row, y)) for y in outputs]
+        results = []
+        start = 0
         for shape in self._shapes:
             stop = start + math.prod(shape)
             leaves = []
-            for y, values in zip(outputs, by_output):
-                leaves.append(_stacked(values[start:stop], shape, y) if shape else values[start])
+            for y, row in zip(outputs, row_getters):
+                if shape:
+                    leaves.append(self._array_of_values(self._parts[start:stop], shape, y, row))
+                else:
+                    leaves.append(self._value(self._parts[start], y, row))
             results.append(output_tree.unflatten(leaves))
             start = stop
         return self._tree.unflatten(results)

@@ -1,23 +1,18 @@
-"""Describes in a table what the transform will do for a function."""
+"""The table that `explain` prints, and how it is made from the steps that the interpreter ran."""
 
 import dataclasses
 import html
 import os
 import textwrap
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-import jax
-
-from flaxlap._src import errors
+from flaxlap._src import versions
 from flaxlap._src.algebra import support
 from flaxlap._src.algebra.support import Index
 from flaxlap._src.interpret.context import Step
 from flaxlap._src.ir import families
 from flaxlap._src.ir.graph import Node
-from flaxlap._src.transform import arguments, costs, laplacian
-from flaxlap._src.transform.derivatives import Request
-from flaxlap._src.transform.tracing import UserCall
+from flaxlap._src.transform import costs
 
 _HEADER = ("layer and line", "rule", "kernel", "Jacobian", "width", "operations", "bytes", "plan")
 _NUMERIC_COLUMNS = ("width", "operations", "bytes")
@@ -64,6 +59,11 @@ def _abbreviated(count: float) -> str:
     return f"{count:.3g}T"
 
 
+def abridged(items: Sequence[str]) -> Sequence[str]:
+    """Leaves out the middle of a long list."""
+    return items if len(items) <= 20 else [*items[:10], "...", *items[-9:]]
+
+
 def _cells_of_row(row: Row) -> list[str]:
     """Returns the text that a row has in each column of `_HEADER`."""
     first_source = row.source.split(", ")[0]
@@ -100,10 +100,13 @@ class Explanation:
     Attributes:
         rows: The data of the table.
         carried: The derivatives that each jet carries, if `operators` were given.
+        findings: For a residual under `one_pass`, a sentence on each pass, and on each call that is left to
+            autodiff.
     """
 
     rows: tuple[Row, ...]
     carried: tuple[str, ...] = ()
+    findings: tuple[str, ...] = ()
 
     def _table(self) -> list[list[str]]:
         """Returns the cells of the header, of each row, and of the totals."""
@@ -117,12 +120,9 @@ class Explanation:
 
     def _notes(self) -> list[str]:
         """Returns the sentences that follow the table."""
-        notes = []
+        notes = list(self.findings)
         if self.carried:
-            shown = self.carried
-            if len(shown) > 20:
-                shown = (*shown[:10], "...", *shown[-9:])
-            notes.append(f"The pass carries {len(self.carried)} rows: {', '.join(shown)}.")
+            notes.append(f"The pass carries {len(self.carried)} rows: {', '.join(abridged(self.carried))}.")
         for row in self.rows:
             note = f"Sparsity is lost {row.lost_sparsity}."
             if row.lost_sparsity and note not in notes:
@@ -130,6 +130,8 @@ class Explanation:
         return notes
 
     def __repr__(self) -> str:
+        if self.findings and not self.rows:
+            return "\n".join(self._notes())
         table = self._table()
         column_widths = [max(map(len, column)) for column in zip(*table)]
         header, *body, totals = [_text_line(cells, column_widths) for cells in table]
@@ -282,65 +284,7 @@ def _row(steps: Sequence[Step], cost_by_scope: dict[str, costs.Cost]) -> Row:
     )
 
 
-def _is_abstract(x: object) -> bool:
-    return isinstance(x, jax.ShapeDtypeStruct)
-
-
-def explain(
-    fn: Callable[..., Any],
-    *args: Any,
-    argnums: int | Sequence[int] = 0,
-    weights: Any = None,
-    operators: Any = None,
-    has_aux: bool = False,
-    kernels: str = "auto",
-) -> Explanation:
-    """Says what `forward_laplacian(fn, ...)(*args)` would do, without running it.
-
-    Args:
-        fn: The function. It and the options mean the same as for `forward_laplacian`.
-        args: The arguments for one sample. A `jax.ShapeDtypeStruct` may stand for any array.
-        operators: The operators of a call of `derivatives`, to explain that in place of `forward_laplacian`.
-
-    Returns:
-        A table with a row for each layer that has a rule, and for each other source line. It gives the
-        plan and kernel, the Jacobian's structure and width, the cost, and where sparsity is lost.
-
-    Example:
-        >>> import flaxlap, jax.numpy as jnp
-        >>> from flax import nnx
-        >>> model = nnx.Sequential(nnx.Linear(3, 8, rngs=nnx.Rngs(0)))
-        >>> [(row.path, row.structure, row.width) for row in flaxlap.explain(model, jnp.ones((5, 3))).rows]
-        [('layers/0', 'sparse', 3)]
-    """
-    arguments.check_options(fn, argnums, kernels)
-    leaves, structure = jax.tree.flatten((args, weights), _is_abstract)
-    abstract_leaves = {position: leaf for position, leaf in enumerate(leaves) if _is_abstract(leaf)}
-
-    if weights is not None and operators is not None:
-        raise errors.ArgumentValueError(
-            f"`explain` got both `weights` and `operators` at {errors.source_line()}. Give `weights` for "
-            "`forward_laplacian`, or `operators` for `derivatives`."
-        )
-    request = None if operators is None else Request(operators)
-    journal: list[Step] = []
-
-    def run(tracers: dict[int, jax.Array]) -> list[jax.Array]:
-        """Runs the transform with a tracer for each abstract leaf, which fills the journal."""
-        if tracers:
-            filled_leaves = [tracers.get(position, leaf) for position, leaf in enumerate(leaves)]
-            call_args, call_weights = structure.unflatten(filled_leaves)
-        else:
-            call_args = args
-            call_weights = weights
-        call = UserCall(fn, call_args, {}, argnums, has_aux, jax.default_backend())
-        if request:
-            result = request.evaluate(call, kernels, journal)
-        else:
-            result = laplacian.evaluate(call, call_weights, kernels, journal)
-        return jax.tree.leaves(result[0] if has_aux else result)
-
-    cost_by_scope = costs.by_scope(jax.make_jaxpr(run)(abstract_leaves))
-    rows = tuple(_row(steps, cost_by_scope) for steps in _steps_by_row(journal))
-    carried = request.carried if request else ()
-    return Explanation(rows, carried)
+def rows_of(journal: Sequence[Step], jaxpr: versions.Jaxpr) -> tuple[Row, ...]:
+    """Makes the table from the steps that ran, and the jaxpr that they made."""
+    cost_by_scope = costs.by_scope(jaxpr)
+    return tuple(_row(steps, cost_by_scope) for steps in _steps_by_row(journal))

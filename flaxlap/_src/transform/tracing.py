@@ -23,7 +23,7 @@ from flaxlap._src.transform import arguments, explicit_axes
 from flaxlap._src.trees import split_arrays
 
 
-def _full_precision() -> contextlib.AbstractContextManager[object]:
+def full_precision() -> contextlib.AbstractContextManager[object]:
     """TF32 products shift energies by tens of mHa, so they are used only if asked for."""
     chosen = jax.config.jax_default_matmul_precision
     return jax.default_matmul_precision("highest") if chosen is None else contextlib.nullcontext()
@@ -149,7 +149,7 @@ class UserCall:
             out = compute(program := Program(jaxpr, found["value"]))
             return (out, found["aux"](program.aux)) if self.has_aux else out
 
-        with _full_precision(), _clear_errors():
+        with full_precision(), _clear_errors():
             jaxpr = programs.without_local_references(jax.make_jaxpr(flat)(*jax.tree.leaves(self.inputs())))
             jaxpr = meshes.on_whole_arrays(jaxpr)
             has_branches = not self.backend and presets.holds_any(jaxpr)
