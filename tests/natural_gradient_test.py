@@ -126,6 +126,14 @@ def test_gauss_newton_on_interior_and_boundary(factored, interior):
     assert {3, 5} <= {*factored}
 
 
+def test_stacked_rows_share_a_product_but_not_its_bias(factored):
+    params, batch = mlp(2, 8, 8, 1), normal(4, 2, seed=3)
+    ours = lambda p, x: flaxlap.forward_laplacian(apply, 1, kernels="xla")(p, x).laplacian
+    nested = lambda p, x: jnp.trace(jax.hessian(apply, 1)(p, x), 0, -2, -1)
+    assert_close(jitted(ours)(params, batch), dense([nested], params, [batch]))
+    assert {3, 5} <= {*factored}
+
+
 def test_third_derivative(factored):
     t, x = flaxlap.partials(2)
     params, batch = mlp(2, 4, 3, 1), normal(4, 2, seed=3)

@@ -40,10 +40,9 @@ def kinked(p, x):
 
 
 def separate(p, x):
-    """The parts of a product's input carry different directions, and one is constant."""
-    of_t, of_x = jnp.sin(x[0] * p[0][0, :8]), x[1] * p[0][1, :8]
-    features = jnp.concatenate([of_t, jnp.cos(p[2][0]), of_x])
-    return jnp.tanh(features @ jnp.concatenate(p[1:3])) @ p[3]
+    """The parts of one product's input carry different directions, and a part of the next is constant."""
+    h = jnp.concatenate([jnp.sin(x[0] * p[0][0, :8]), x[1] * p[0][1, :8]]) @ p[1][:, :8]
+    return jnp.tanh(jnp.concatenate([jnp.cos(p[2][0, :8]), jnp.tanh(h)]) @ p[2]) @ p[3]
 
 
 def complex_pair(p, x):

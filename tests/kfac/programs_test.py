@@ -171,7 +171,8 @@ def test_diagonal_block_needs_no_gradient_for_each_sample():
     assert compiled.memory_analysis().temp_size_in_bytes < len(batch) * w.nbytes / 4
 
 
-NET = dict(first=normal(2, 5), w=normal(5, 4, seed=1) / 2, b=normal(4), last=normal(4, 1, seed=2))
+# The first layer is wide enough for its rows to be stacked under kernels="xla".
+NET = dict(first=normal(2, 8), w=normal(8, 4, seed=1) / 2, b=normal(4), last=normal(4, 1, seed=2))
 
 
 def network(p, x):

@@ -208,6 +208,7 @@ class LinearMap:
     """
 
     value: jax.Array
+    kernel: jax.Array
     blocks: Sequence[_Block]
     precision: lax.PrecisionLike
     context: Context
@@ -225,7 +226,7 @@ class LinearMap:
         kernel = _as_kernel(constant, einsum, side, labels)
         value = _times(rows.value, kernel, einsum.precision, context)
         block = _Block(rows, kernel, einsum.precision, context)
-        return LinearMap(value, [block], einsum.precision, context)
+        return LinearMap(value, kernel, [block], einsum.precision, context)
 
     @staticmethod
     def of_group(call: Call) -> "LinearMap":
@@ -276,7 +277,7 @@ class LinearMap:
         products = (_times(rows, matrix, precision, context) for rows, matrix in factors)
         total = functools.reduce(jnp.add, products)
         value = jnp.broadcast_to(total, form.dot.results[0].shape)
-        return LinearMap(value, blocks, precision, context)
+        return LinearMap(value, kernel, blocks, precision, context)
 
     def derivatives(self) -> Derivatives:
         """Returns the derivatives of the product itself."""

@@ -96,16 +96,16 @@ def product(linear_map: LinearMap, form: Linear) -> JetArray | None:
     if not jets:
         return None
 
-    kernel = jnp.concatenate([block.kernel for block in linear_map.blocks])
     has_laplacian = any(x.laplacian is not None for x in jets)
     rows = _side_by_side(jets, sorted(directions), has_laplacian)
-    has_constant_features = sum(x.size for x in jets) < form.x.size
-    if has_constant_features:
-        # Those add to the value alone, which therefore keeps a product of its own.
+    if rows[0].shape[-1] == len(linear_map.kernel):
+        value, *derivatives = _times_kernel(rows, linear_map.kernel, linear_map.precision)
+    elif len(jets) == 1:
+        # The other features are constant. They add to the value alone, which keeps a product of its own.
         value = linear_map.value
-        derivatives = _times_kernel(rows[1:], kernel, linear_map.precision)
+        derivatives = _times_kernel(rows[1:], linear_map.blocks[0].kernel, linear_map.precision)
     else:
-        value, *derivatives = _times_kernel(rows, kernel, linear_map.precision)
+        return None
     laplacian = derivatives.pop() if has_laplacian else None
     jacobian = SplitJacobian.of_rows(value.shape, dict(zip(sorted(directions), derivatives)))
     return JetArray(value, jacobian, laplacian)

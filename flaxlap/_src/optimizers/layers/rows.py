@@ -209,7 +209,9 @@ def _in_block(block: KernelBlock, use: Use, recording: _Recording, gradients: ja
     elif block.bias is None:
         a = _placed(a, use.ins, ins)
     else:
-        bias_input = jnp.full_like(a[..., :1], use.bias is not None)
+        bias_input = jnp.zeros_like(a[..., :1])
+        if use.bias is not None:
+            bias_input += use.bias.rows.reshape(1, 1, -1, 1, 1).astype(a.dtype)
         a = jnp.concatenate([_placed(a, use.ins, ins - 1), bias_input], -1)
     g = _placed(g, use.outs, outs)
 

@@ -15,12 +15,14 @@ from flaxlap._src.optimizers.layers.products import Product
 from flaxlap._src.optimizers.layers.views import Shift, View, Views
 
 _BIAS_OF_TAG = 3  # A dense tag has its bias as this operand.
+_NO_PLACE = -1
 
 
 class AddedBias(NamedTuple):
     view: View  # Its places are [slot, out].
     node: Node  # This node adds the bias, which is its operand at `position`.
     position: int
+    rows: np.ndarray  # This is true for each row of the product that gets the bias.
 
 
 class Candidate(NamedTuple):
@@ -60,32 +62,33 @@ def _sole_reader(graph: ModelGraph, value: Value) -> Node | None:
     return readers[0] if len(readers) == 1 else None
 
 
-def _addition_after(graph: ModelGraph, product: Product) -> tuple[Node, int, Value] | None:
-    """Finds the node that adds something to the product, before anything else reads it.
+def _additions_after(graph: ModelGraph, product: Product, y: Value) -> list[tuple[Node, int, Value]]:
+    """Finds the nodes that add something to `y` or to a piece of it, before anything else reads that.
 
-    Returns that node, the position of what it adds, and the product's result as it arrives there.
+    Returns each such node, the position of what it adds, and the product's result as it arrives there.
     """
-    y = product.y
     if product.is_tag:
         has_bias = len(product.node.operands) > _BIAS_OF_TAG
-        return (product.node, _BIAS_OF_TAG, y) if has_bias else None
+        return [(product.node, _BIAS_OF_TAG, y)] if has_bias else []
     reader = _sole_reader(graph, y)
     while reader and reader.name in views.REARRANGEMENTS:
         y = reader.results[0]
         reader = _sole_reader(graph, y)
-    if not reader or reader.name != "add" or reader.results[0].shape != y.shape:
-        return None
-    if graph.enclosing[reader] != graph.enclosing[product.node]:
-        return None
-    return reader, 1 - reader.operands.index(y), y
+    if not reader or graph.enclosing[reader] != graph.enclosing[product.node]:
+        return []
+    if reader.name in ("split", "unstack"):
+        # Where a value is stacked with its derivatives, the value's row alone gets the bias.
+        additions = []
+        for piece in reader.results:
+            additions += _additions_after(graph, product, piece)
+        return additions
+    if reader.name != "add" or reader.results[0].shape != y.shape:
+        return []
+    return [(reader, 1 - reader.operands.index(y), y)]
 
 
-def _bias_after(seen: Views, product: Product) -> AddedBias | None:
-    """Returns the parameter that is added alike to each row of the product, if there is one."""
-    addition = _addition_after(seen.graph, product)
-    if addition is None:
-        return None
-    node, position, y = addition
+def _as_bias(seen: Views, product: Product, node: Node, position: int, y: Value) -> AddedBias | None:
+    """Returns what `node` adds to `y`, if it is a parameter that is added alike to some whole rows."""
     added = seen.parameter(node.operands[position])
     if added is None:
         return None
@@ -95,12 +98,22 @@ def _bias_after(seen: Views, product: Product) -> AddedBias | None:
         return None
 
     # This gives, for each entry of the product's result, the place in the bias of what is added to it.
-    places = np.empty(product.y.size, int)
+    places = np.full(product.y.size, _NO_PLACE)
     places[y_view.places] = bias_view.places
     rows = product.output_rows(places.reshape(product.y.shape))
-    if (rows != rows[0]).any():
+    gets_bias = (rows != _NO_PLACE).any((1, 2))
+    biased = rows[gets_bias]
+    if (biased == _NO_PLACE).any() or (biased != biased[0]).any():
         return None
-    return AddedBias(dataclasses.replace(bias_view, places=rows[0]), node, position)
+    return AddedBias(dataclasses.replace(bias_view, places=biased[0]), node, position, gets_bias)
+
+
+def _bias_after(seen: Views, product: Product) -> AddedBias | None:
+    for addition in _additions_after(seen.graph, product, product.y):
+        bias = _as_bias(seen, product, *addition)
+        if bias:
+            return bias
+    return None
 
 
 def _by_row_or_column(product: Product, scale: View) -> View | None:
