@@ -212,14 +212,12 @@ def scaled_norm(system: System, damping: jax.Array) -> jax.Array:
 
 
 def factor(system: System, damping: jax.Array) -> jax.Array:
-    """The upper Cholesky factor of the damped matrix, or NaNs if rounding has made that indefinite.
-
-    LAPACK stores a matrix by columns and XLA by rows, so the transposes here and in `solve` save copies.
-    """
+    """The Cholesky factor of the damped matrix, or NaNs if rounding has made that indefinite."""
     damped = _plus_diagonal(system.matrix, damping)
-    return lax.linalg.cholesky(damped.T, symmetrize_input=False).T
+    # LAPACK stores a matrix by columns and XLA by rows, so the transpose spares reordering it.
+    return lax.linalg.cholesky(damped.T, symmetrize_input=False)
 
 
 def solve(cholesky: jax.Array, right_side: jax.Array) -> jax.Array:
     """Solves the damped system, given what `factor` returned."""
-    return jax.scipy.linalg.cho_solve((cholesky.T, True), right_side)
+    return jax.scipy.linalg.cho_solve((cholesky, True), right_side)
