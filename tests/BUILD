@@ -65,6 +65,7 @@ CORE_ONLY = [
     "state_test.py",
     "tracing_cost_test.py",
     "units_test.py",
+    "wave_function_test.py",
     "weights_test.py",
 ]
 

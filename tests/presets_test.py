@@ -13,7 +13,7 @@ import flaxlap
 import flaxlap.kfac
 from benchmarks import presets
 from benchmarks.workloads import FermiNet, Pinn
-from flaxlap._src import versions
+from flaxlap._src import programs
 from tests import oracle
 
 X6, X3 = "BF16_BF16_F32_X6", "TF32_TF32_F32_X3"
@@ -106,7 +106,7 @@ def test_no_outer_product_gets_a_tf32_algorithm(name):
     with jax.default_matmul_precision(X3):
         jaxpr = jax.make_jaxpr(step)(model)
     summands = []
-    for eqn in versions.equations(jaxpr):
+    for eqn in programs.equations(jaxpr):
         if eqn.params.get("precision") == jax.lax.DotAlgorithmPreset[X3]:
             (summed_axes, _), _ = eqn.params["dimension_numbers"]
             summands.append(math.prod(eqn.invars[0].aval.shape[axis] for axis in summed_axes))

@@ -92,6 +92,11 @@ class Context:
         assert self.algebra.metric is not None
         return self.algebra.metric
 
+    @property
+    def expects_accelerator(self) -> bool:
+        """Whether the program will probably run on a GPU or a TPU. A wrong guess costs only time."""
+        return jax.default_backend() != "cpu"
+
     def with_algebra(self, algebra: JetAlgebra) -> "Context":
         return dataclasses.replace(self, algebra=algebra)
 

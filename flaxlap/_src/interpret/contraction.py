@@ -25,7 +25,7 @@ from flaxlap._src.kernels.inner import inner
 from flaxlap._src.kernels.runtime.precision import at_precision
 
 
-def _place(array: Slotted, labels: Labels, out: Labels) -> Slotted:
+def place(array: Slotted, labels: Labels, out: Labels) -> Slotted:
     """Gives a term's data or index the axes `out` after the slots. Any other axis must have size 1."""
     kept_axes = [labels.index(label) + 1 for label in out if label in labels]
     dropped_axes = [axis for axis in range(1, array.ndim) if axis not in kept_axes]
@@ -34,7 +34,7 @@ def _place(array: Slotted, labels: Labels, out: Labels) -> Slotted:
 
 
 def _place_term(term: Term, labels: Labels, out: Labels) -> Term:
-    return Term(_place(term.data, labels, out), _place(term.index, labels, out))
+    return Term(place(term.data, labels, out), place(term.index, labels, out))
 
 
 def _stored_sizes(array: jax.Array, labels: Labels) -> dict[Label, int]:
@@ -125,7 +125,7 @@ class Contraction:
         """Multiplies each slot by `constant`. The index must not change along the axes that `out` lacks."""
         labels, constant_labels = self.einsum.labels
         data = self._contract(term.data, ["slot", *labels], constant, constant_labels, ["slot", *out])
-        index = _place(term.index, labels, out)
+        index = place(term.index, labels, out)
         return Jacobian.of(self.einsum.shape(out), [Term(data, index)])
 
     def cross(self, a: Term, b: Term, metric: Metric) -> MaybeArray:
@@ -220,15 +220,15 @@ class Contraction:
         if not a.dtype == b.dtype == self.einsum.dtype:
             return None
 
-        # `_place` expects a leading axis of slots.
-        a = _place(a[None], a_labels, rows + batch + features)
+        # `place` expects a leading axis of slots.
+        a = place(a[None], a_labels, rows + batch + features)
         a = reshape(a, (row_count, batch_size, feature_count))
-        b = _place(b[None], b_labels, batch + features + columns)
+        b = place(b[None], b_labels, batch + features + columns)
         b = reshape(b, (batch_size, feature_count, column_count))
         (result,) = at_precision(grouped, self.einsum.precision)(self.kernels, jacobian=a, kernel=b)
         result_labels = rows + batch + columns
         result = reshape(result, (1, *(sizes[label] for label in result_labels)))
-        return _place(result, result_labels, out)[0]
+        return place(result, result_labels, out)[0]
 
     def _by_inner_kernel(
         self, a: jax.Array, a_labels: Labels, b: jax.Array, b_labels: Labels, out: Labels
@@ -272,4 +272,4 @@ class Contraction:
         result = result.reshape([sizes[label] for label in remaining])
         result = result.sum([axis for axis, label in enumerate(remaining) if label in summed])
         result_labels = [label for label in remaining if label in out]
-        return _place(result[None], result_labels, out)[0]
+        return place(result[None], result_labels, out)[0]

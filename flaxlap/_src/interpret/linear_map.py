@@ -157,7 +157,7 @@ def _source_table(terms_by_block: _TermsByBlock, index: Index, rows: Shape) -> n
     return table
 
 
-def _side_by_side(terms_by_block: _TermsByBlock, index: Index, kernels: str) -> jax.Array:
+def _side_by_side(terms_by_block: _TermsByBlock, index: Index, context: Context) -> jax.Array:
     """Adds up each block's terms on the slots of `index`, and joins the sums as [slots, rows, features]."""
     shapes = [block.jet.shape for block in terms_by_block]
     rows = shapes[0][:-1]
@@ -166,9 +166,10 @@ def _side_by_side(terms_by_block: _TermsByBlock, index: Index, kernels: str) -> 
     most_terms = max(len(terms) for terms in terms_by_block.values())
     table_size = len(index) * math.prod(rows) * len(terms_by_block) * most_terms
 
-    # One kernel that sums rows from a table can take the place of the gathers, the sums and the join.
+    # On a CPU, one kernel that sums rows from a table can replace the gathers, the sums and the join.
     by_table = (
-        any(_needs_gather(term, index) for term in all_terms)
+        not context.expects_accelerator
+        and any(_needs_gather(term, index) for term in all_terms)
         and all(shape == shapes[0] for shape in shapes)
         and features >= tuning.MIN_FEATURES
         and table_size <= tuning.MAX_HOST_TABLE
@@ -176,7 +177,7 @@ def _side_by_side(terms_by_block: _TermsByBlock, index: Index, kernels: str) -> 
     if by_table:
         table = _source_table(terms_by_block, index, rows)
         sources = jnp.concatenate([term.data.reshape(1, -1, features) for term in all_terms], 1)
-        sums = picking.summed_rows(sources, 1, table, kernels)
+        sums = picking.summed_rows(sources, 1, table, context.kernels)
         return sums.reshape(len(index), math.prod(rows), -1)
 
     pieces = []
@@ -363,7 +364,6 @@ class LinearMap:
         The kernel has two inputs. The block with the most features is the main one, so that it is not
         copied, and the other heavy blocks are joined into the side input.
         """
-        kernels = self.context.kernels
         main, *sides = sorted(heavy, key=lambda block: -len(block.kernel))
 
         # The kernel multiplies the main block's Laplacian. Those of all other blocks go into the offset.
@@ -376,14 +376,16 @@ class LinearMap:
             light_laplacians.append(laplacian)
 
         arrays: dict[str, MaybeArray] = {
-            "jacobian": _side_by_side({main: heavy[main]}, index, kernels),
+            "jacobian": _side_by_side({main: heavy[main]}, index, self.context),
             "kernel": main.kernel,
             "laplacian": operands.as_rows(main.jet.laplacian, main.jet.shape),
             "side_jacobian": None,
             "side_kernel": None,
         }
         if sides:
-            arrays["side_jacobian"] = _side_by_side({block: heavy[block] for block in sides}, index, kernels)
+            arrays["side_jacobian"] = _side_by_side(
+                {block: heavy[block] for block in sides}, index, self.context
+            )
             arrays["side_kernel"] = jnp.concatenate([block.kernel for block in sides])
         arrays["jacobian_offset"] = self._jacobian_offset(light_terms, index)
         arrays["laplacian_offset"] = operands.as_rows(add(*light_laplacians), self.value.shape)

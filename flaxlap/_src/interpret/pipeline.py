@@ -51,7 +51,7 @@ def run_within(
     `outer` has the arguments as values of that run's graph.
     """
     graph = _recognised(jaxpr, _fixed(args), context, wanted, outer)
-    planned = plan(graph, restart.limit(context.algebra.metric))
+    planned = plan(graph, restart.limit(context.algebra.metric), context.expects_accelerator)
     jets = [x for x in args if is_jet(x)]
     return only_wanted(wanted, interpreter.evaluate(planned, jets, context))
 
@@ -72,7 +72,8 @@ class Planner:
         self._wanted = wanted
         self._origins = Origins()
         graph = _recognised(jaxpr, fixed, dataclasses.replace(context, origins=self._origins), wanted)
-        self._plan_for_limit = functools.cache(functools.partial(plan, graph))
+        plan_graph = functools.partial(plan, graph, for_accelerator=context.expects_accelerator)
+        self._plan_for_limit = functools.cache(plan_graph)
 
     def plan(self, context: Context) -> Graph:
         return self._plan_for_limit(restart.limit(context.algebra.metric))

@@ -8,7 +8,18 @@ from flaxlap._src.interpret.groups import (
     multilinear,
     network,
     norm,
+    row_blocks,
     softmax,
 )
 
-__all__ = ["attention", "chain", "dense", "determinant", "multilinear", "network", "norm", "softmax"]
+__all__ = [
+    "attention",
+    "chain",
+    "dense",
+    "determinant",
+    "multilinear",
+    "network",
+    "norm",
+    "row_blocks",
+    "softmax",
+]

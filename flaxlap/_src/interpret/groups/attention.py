@@ -13,6 +13,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,9 @@ from flaxlap._src.algebra import support
 from flaxlap._src.algebra.einsum import Einsum, Label
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import (
+    Derivatives,
     JetArray,
+    MaybeArray,
     Operand,
     add,
     derivatives_of,
@@ -38,12 +41,15 @@ from flaxlap._src.algebra.support import Index
 from flaxlap._src.algebra.term import Term
 from flaxlap._src.interpret import operands
 from flaxlap._src.interpret.context import Call, Context, Declined, Scope, rule_for
+from flaxlap._src.interpret.groups import sparse_attention
 from flaxlap._src.interpret.groups.multilinear import bilinear
 from flaxlap._src.interpret.slopes import Slopes
 from flaxlap._src.kernels.attention import attention as attention_op
 from flaxlap._src.kernels.runtime.op import Op
 from flaxlap._src.kernels.runtime.precision import at_precision
 from flaxlap._src.passes.recognise.attention import Attention, Labelled, Scale
+
+_Array = TypeVar("_Array", jax.Array, Jacobian)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,12 +182,12 @@ def _kernel_index(arranged: dict[str, Operand]) -> Index | None:
     return index if len(index) <= 2 * width_for_one_query else None
 
 
-def _scores_as_bias(
+def _scores(
     query: Operand, key: Operand, bias: Operand | None, precision: PrecisionLike, context: Context
 ) -> JetArray:
     """Returns a jet with the derivatives of q k / sqrt(D) + bias.
 
-    Its value is zero, since the kernel does not read the value of a bias.
+    Its value is zero, since only the probabilities are read.
     """
     sizes: dict[Label, int] = dict(zip("bihdbjhd", query.shape + key.shape))
     einsum = Einsum(("bihd", "bjhd"), "bhij", sizes, query.dtype, precision)
@@ -198,48 +204,51 @@ def _scores_as_bias(
     return JetArray.of(jnp.zeros(jacobian.shape, query.dtype), jacobian, laplacian)
 
 
-def _keep_scores_sparse(
-    arranged: dict[str, Operand], index: Index, precision: PrecisionLike, context: Context
-) -> dict[str, Operand]:
-    """Multiplies the query and the key here, if they are so sparse that padding them would cost more.
+def _has_narrow_jacobian(factors: Sequence[Operand], index: Index) -> bool:
+    """Tells whether the factors have derivatives, in so few slots that padding to `index` would cost more."""
+    width = sum(derivatives_of(x)[0].width for x in factors)
+    return 0 < tuning.PADDING_ALLOWED * width <= len(index)
 
-    The kernel then gets their product as a bias, and zeros of depth 1 in their place.
+
+def _prefers_quotient(values: Operand, index: Index, context: Context) -> bool:
+    """Tells whether `sparse_attention` is faster than the kernel's op, for scores with a narrow Jacobian.
+
+    The kernel reads a wide Jacobian of the values only once, which XLA cannot match. So it keeps that case
+    wherever it runs.
     """
-    query = arranged["query"]
-    key = arranged["key"]
-    query_jacobian, _ = derivatives_of(query)
-    key_jacobian, _ = derivatives_of(key)
-    width = query_jacobian.width + key_jacobian.width
-    if width == 0 or tuning.PADDING_ALLOWED * width > len(index):
-        return arranged
-    bias = _scores_as_bias(query, key, arranged.get("bias"), precision, context)
+    jacobian, _ = derivatives_of(values)
+    if tuning.PADDING_ALLOWED * jacobian.width <= len(index) or context.kernels == "xla":
+        return True
+    has_gpu_kernel = context.kernels == "native" or attention_op.has_run({"key": values.shape[1:]})
+    return context.expects_accelerator and not has_gpu_kernel
+
+
+def _with_scores_as_bias(arranged: dict[str, Operand], scores: JetArray) -> dict[str, Operand]:
+    """Gives the kernel the finished scores as a bias, and zeros of depth 1 for the query and the key."""
     return {
-        "query": jnp.zeros_like(value_of(query)[..., :1]),
-        "key": jnp.zeros_like(value_of(key)[..., :1]),
+        "query": jnp.zeros_like(value_of(arranged["query"])[..., :1]),
+        "key": jnp.zeros_like(value_of(arranged["key"])[..., :1]),
         "value": arranged["value"],
-        "bias": bias,
+        "bias": scores,
     }
 
 
-def _kernel_arrays(
-    form: Attention, layout: _Layout, arranged: dict[str, Operand], index: Index, scope: Scope
-) -> dict[str, jax.Array]:
-    """Returns those operands of the kernel that have a batch axis, by name."""
-    arrays = {name: value_of(arranged[name]) for name in ("query", "key", "value")}
-    probabilities = layout.arrange_like_scores(scope[form.probabilities.value], form.probabilities)
-    arrays["probabilities"] = value_of(probabilities)
-    for name, x in arranged.items():
-        jacobian, _ = derivatives_of(x)
-        arrays[f"{name}_jacobian"] = jacobian.onto(index, form.mix.dtype)
-        arrays[f"{name}_laplacian"] = full_laplacian(x)
-
-    # A score has derivatives only where every mask equals its flag.
+def _mask(form: Attention, layout: _Layout, scope: Scope) -> MaybeArray:
+    """Returns where the scores have derivatives, which is where every mask equals its flag."""
     conditions = []
     for part, flag in form.scores.masks:
         mask = value_of(layout.arrange_like_scores(scope[part.value], part))
         conditions.append(mask.astype(bool) == bool(flag))
-    if conditions:
-        arrays["mask"] = functools.reduce(jnp.logical_and, conditions)
+    return functools.reduce(jnp.logical_and, conditions) if conditions else None
+
+
+def _kernel_arrays(arranged: dict[str, Operand], index: Index) -> dict[str, jax.Array]:
+    """Returns the values, Jacobians and Laplacians that the kernel takes, by name."""
+    arrays = {name: value_of(arranged[name]) for name in ("query", "key", "value")}
+    for name, x in arranged.items():
+        jacobian, _ = derivatives_of(x)
+        arrays[f"{name}_jacobian"] = jacobian.onto(index, x.dtype)
+        arrays[f"{name}_laplacian"] = full_laplacian(x)
     return arrays
 
 
@@ -255,9 +264,30 @@ def _run_kernel(
     return jax.vmap(run_sample, in_axes=(batch_axes,), out_axes=(1, 0))(arrays)
 
 
+def _in_kernel_layout(result: jax.Array, mix: Einsum, layout: _Layout) -> jax.Array:
+    """Lays out the user's result as [batch, queries, heads, columns]."""
+    kernel_axes = (layout.batch, layout.queries, layout.heads, layout.columns)
+    labels = list(itertools.chain.from_iterable(kernel_axes))
+    order = [mix.out.index(label) for label in labels]
+    order += [axis for axis in range(result.ndim) if axis not in order]
+    return result.transpose(order).reshape([layout.size(axis_labels) for axis_labels in kernel_axes])
+
+
+def _in_users_layout(result: jax.Array, derivatives: Derivatives, mix: Einsum, layout: _Layout) -> JetArray:
+    """Splits the kernel's axes into the user's again, and puts them in the order of the user's result."""
+    labels = layout.batch + layout.queries + layout.heads + layout.columns
+    order = [labels.index(label) for label in mix.out if label in labels]
+
+    def restored(x: _Array) -> _Array:
+        return x.reshape(mix.shape(labels)).transpose(order).reshape(result.shape)
+
+    jacobian, laplacian = derivatives
+    return JetArray.of(result, restored(jacobian), linear(restored, laplacian))
+
+
 @rule_for("<attention>")
 def attention(call: Call) -> JetArray | Declined:
-    """Takes the values from the user's equations, and the derivatives from the attention kernel."""
+    """Takes the values from the user's equations, and the derivatives from a closed form."""
     form = call.node.op
     assert isinstance(form, Attention) and form.scores.product
     scope = call.scope
@@ -274,17 +304,22 @@ def attention(call: Call) -> JetArray | Declined:
     if weights is None or (weights and not support.is_uniform(index)):
         return Declined("the weights are not one diagonal for all rows")
 
-    arranged = _keep_scores_sparse(arranged, index, precision, context)
-    arrays = _kernel_arrays(form, layout, arranged, index, scope)
-    data, laplacian = _run_kernel(at_precision(attention_op, precision), arrays, weights, context.kernels)
+    result = scope.value(call.node.results[0])
+    probabilities = value_of(layout.arrange_like_scores(scope[form.probabilities.value], form.probabilities))
+    mask = _mask(form, layout, scope)
+    query, key = arranged["query"], arranged["key"]
+    if _has_narrow_jacobian([query, key], index):
+        scores = _scores(query, key, arranged.get("bias"), precision, context)
+        if _has_narrow_jacobian([scores], index) and _prefers_quotient(arranged["value"], index, context):
+            mixed = _in_kernel_layout(result, mix, layout)
+            values = arranged["value"]
+            derivatives = sparse_attention.mix(probabilities, scores, mask, values, mixed, precision, context)
+            return _in_users_layout(result, derivatives, mix, layout)
+        arranged = _with_scores_as_bias(arranged, scores)
 
-    # The kernel's axes are split into the user's again, and put in the order of the user's result.
-    labels = layout.batch + layout.queries + layout.heads + layout.columns
-    split_shape = mix.shape(labels)
-    order = [labels.index(label) for label in mix.out if label in labels]
-    shape = mix.shape(mix.out)
+    arrays = _kernel_arrays(arranged, index) | {"probabilities": probabilities}
+    if mask is not None:
+        arrays["mask"] = mask
+    data, laplacian = _run_kernel(at_precision(attention_op, precision), arrays, weights, context.kernels)
     jacobian = Jacobian.of(laplacian.shape, [Term(data, index)])
-    jacobian = jacobian.reshape(split_shape).transpose(order).reshape(shape)
-    value = scope.value(call.node.results[0])
-    laplacian = laplacian.reshape(split_shape).transpose(order).reshape(shape)
-    return JetArray.of(value, jacobian, laplacian)
+    return _in_users_layout(result, (jacobian, laplacian), mix, layout)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flaxlap._src.algebra.einsum import Einsum
 from flaxlap._src.algebra.jacobian import Jacobian
 from flaxlap._src.algebra.jet import Derivatives, JetArray, Operand, is_jet, linear, total, value_of
+from flaxlap._src.interpret import pairwise
 from flaxlap._src.interpret.context import Call, Context, rule_for
 from flaxlap._src.interpret.contraction import Contraction
 from flaxlap._src.interpret.linear_map import LinearMap
@@ -38,6 +39,9 @@ def _as_matrix_product(einsum: Einsum, factors: Sequence[Operand], context: Cont
 
 def bilinear(einsum: Einsum, factors: Sequence[Operand], context: Context) -> Derivatives:
     """The derivatives of a product of two factors, at least one of which is a jet."""
+    stacked = pairwise.derivatives(einsum, factors, context)
+    if stacked:
+        return stacked
     parts = []
     for side, x in enumerate(factors):
         if is_jet(x):

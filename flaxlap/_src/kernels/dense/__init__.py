@@ -29,9 +29,13 @@ def _compose(
     **activation: Any,  # the other operands of the elementwise op; none for a bare product
 ) -> tuple[jax.Array, ...]:
     times = functools.partial(matrix_product, precision=precision)
-    out = times(jacobian, kernel)
-    if side_jacobian is not None and side_kernel is not None:
-        out += times(side_jacobian, side_kernel)
+    if side_jacobian is None or side_kernel is None:
+        out = times(jacobian, kernel)
+    elif len(kernel) + len(side_kernel) < kernel.shape[1]:
+        # Joining narrow inputs moves less than a second product would, which reads and writes the result.
+        out = times(jnp.concatenate([jacobian, side_jacobian], -1), jnp.concatenate([kernel, side_kernel]))
+    else:
+        out = times(jacobian, kernel) + times(side_jacobian, side_kernel)
     total = laplacian_offset
     if laplacian is not None:
         total = times(laplacian, kernel) if total is None else total + times(laplacian, kernel)
@@ -45,10 +49,12 @@ def _compose(
 
 
 def _with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
-    if "residual" in operands:
-        # XLA adds the residual in the pass that applies the function. After a kernel it would take another.
-        return _compose(elementwise.reference, **operands)
-    return _compose(functools.partial(elementwise.elementwise, kernels), **operands)
+    if "residual" not in operands or "first" not in operands:
+        return _compose(functools.partial(elementwise.elementwise, kernels), **operands)
+    residual = operands.pop("residual")
+    if "residual_scale" in operands:
+        residual = operands.pop("residual_scale") * residual
+    return _compose(functools.partial(elementwise.with_residual, residual), **operands)
 
 
 dense = Op(

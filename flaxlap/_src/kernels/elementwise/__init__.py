@@ -8,9 +8,40 @@ import jax.numpy as jnp
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels.fused.gradients import by_parts
 from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.runtime.sums import summed_beside
 from flaxlap._src.kernels.runtime.weights import lowered
 
 ROW_AXES = dict(jacobian=1, first=0, second=0, laplacian=0, keep=0, diagonal=0, gram=0, offset=1, prescale=0)
+
+
+def _kept(x: jax.Array, keep: jax.Array | None) -> jax.Array:
+    return x if keep is None else jnp.where(jax.lax.broadcast_to_rank(keep, x.ndim), x, 0)
+
+
+def _prepared(
+    jacobian: jax.Array,
+    laplacian: jax.Array | None,
+    keep: jax.Array | None,
+    offset: jax.Array | None,
+    prescale: jax.Array | None,
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns J and L as they enter the chain rule."""
+    if offset is not None:
+        jacobian += offset
+    # Masking before the products too keeps a dropped NaN out of the gradients of g' and g''.
+    jacobian = _kept(jacobian, keep)
+    laplacian = None if laplacian is None else _kept(laplacian, keep)
+    if prescale is not None:
+        jacobian = prescale[None] * jacobian
+        laplacian = None if laplacian is None else prescale * laplacian
+    return jacobian, laplacian
+
+
+def _laplacian(
+    first: jax.Array, second: jax.Array | None, laplacian: jax.Array | None, square: jax.Array | None
+) -> jax.Array:
+    total = jnp.zeros_like(first) if laplacian is None else first * laplacian
+    return total if second is None or square is None else total + second * square
 
 
 def reference(
@@ -25,21 +56,30 @@ def reference(
     prescale: jax.Array | None = None,  # [R, F], multiplies J and L before anything is squared
 ) -> tuple[jax.Array, jax.Array]:
     """Returns g' J and g' L + g'' <J, W J>."""
-    if offset is not None:
-        jacobian += offset
-    if keep is not None:  # before the products too, or a dropped NaN would reach the gradients of g' and g''
-        jacobian = jnp.where(keep[None], jacobian, 0)
-        laplacian = None if laplacian is None else jnp.where(keep, laplacian, 0)
-    if prescale is not None:
-        jacobian = prescale[None] * jacobian
-        laplacian = None if laplacian is None else prescale * laplacian
-    total = jnp.zeros_like(first) if laplacian is None else first * laplacian
+    jacobian, laplacian = _prepared(jacobian, laplacian, keep, offset, prescale)
+    square = None if second is None else jnp.sum(jacobian * lowered(jacobian, diagonal, gram), 0)
+    return _kept(first[None] * jacobian, keep), _kept(_laplacian(first, second, laplacian, square), keep)
+
+
+def with_residual(
+    residual: jax.Array,
+    jacobian: jax.Array,
+    first: jax.Array,
+    second: jax.Array | None = None,
+    laplacian: jax.Array | None = None,
+    keep: jax.Array | None = None,
+    diagonal: jax.Array | None = None,
+    gram: jax.Array | None = None,
+    offset: jax.Array | None = None,
+    prescale: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Adds `residual` to the reference's Jacobian. XLA takes one pass for it all, and the kernel two."""
+    jacobian, laplacian = _prepared(jacobian, laplacian, keep, offset, prescale)
+    result = _kept(first[None] * jacobian, keep) + residual
+    square = None
     if second is not None:
-        total += second * jnp.sum(jacobian * lowered(jacobian, diagonal, gram), 0)
-    scaled = first[None] * jacobian
-    if keep is None:
-        return scaled, total
-    return jnp.where(keep[None], scaled, 0), jnp.where(keep, total, 0)
+        result, square = summed_beside(result, jacobian * lowered(jacobian, diagonal, gram))
+    return result, _kept(_laplacian(first, second, laplacian, square), keep)
 
 
 def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from flaxlap._src.ir.graph import Form, Graph, Node
-from flaxlap._src.passes.plan import chains, dense, networks, products, restarts
+from flaxlap._src.passes.plan import chains, dense, networks, products, restarts, row_blocks
 
 
 def _with_plan_of_body(graph: Graph, node: Node) -> Node | None:
@@ -14,7 +14,7 @@ def _with_plan_of_body(graph: Graph, node: Node) -> Node | None:
     return dataclasses.replace(node, plan_of_body=functools.partial(plan, node.body, 0))
 
 
-def plan(graph: Graph, restart_below: float) -> Graph:
+def plan(graph: Graph, restart_below: float, for_accelerator: bool = False) -> Graph:
     """Groups the nodes that should run as one. A vector of up to `restart_below` entries may get a restart.
 
     The order matters. A restart follows a `Linear` group, a dense layer joins such a group to chains, and a
@@ -26,4 +26,5 @@ def plan(graph: Graph, restart_below: float) -> Graph:
     graph = graph.rewritten(chains.match_picked)
     for match in dense.MATCHERS:
         graph = graph.rewritten(match)
-    return networks.grouped(graph)
+    graph = networks.grouped(graph)
+    return row_blocks.grouped(graph) if for_accelerator else graph
