@@ -36,7 +36,8 @@ def _eliminate_pair(state: _Elimination, _: None) -> tuple[_Elimination, None]:
 
     # Moving the two rows next to each other flips the sign once for each row that is left between them.
     rows_between = jnp.sum(is_left & (first < rows) & (rows < second))
-    sign = jnp.where(rows_between % 2 == 0, sign, -sign) * jnp.sign(pivot)
+    flip = 1 - 2 * (rows_between % 2)
+    sign = sign * flip.astype(sign.dtype) * jnp.sign(pivot)
 
     multipliers = first_row / jnp.where(pivot == 0, 1, pivot)
     update = second_row[:, None] * multipliers[None]
@@ -99,13 +100,13 @@ def slogpfaffian(a: ArrayLike) -> tuple[jax.Array, jax.Array]:
 
     antisymmetric = (a - a.mT) / 2
     determinant_sign, log_determinant = jnp.linalg.slogdet(antisymmetric)
-    logarithm = log_determinant / 2
     sign = _sign_by_elimination(lax.stop_gradient(antisymmetric))
 
-    # Rounding may show a singular matrix to only one of the two factorisations.
-    is_singular = (sign == 0) | (determinant_sign == 0)
-    if jnp.iscomplexobj(a):
-        # This quotient is 1 but for rounding, so its root is smooth. It brings in the phase's derivatives.
-        quotient = determinant_sign * jnp.conj(sign * sign)
-        sign = sign * jnp.sqrt(quotient)
-    return jnp.where(is_singular, 0, sign), jnp.where(is_singular, -jnp.inf, logarithm)
+    # Rounding may show a singular matrix to only one of the two factorisations, so each informs the other.
+    is_regular = sign != 0
+    logarithm = log_determinant / 2 + jnp.log(is_regular.astype(log_determinant.dtype))
+    if not jnp.iscomplexobj(a):
+        return sign * jnp.abs(determinant_sign), logarithm
+    # This quotient is 1 but for rounding, so its root is smooth. It brings in the phase's derivatives.
+    quotient = determinant_sign * jnp.conj(sign * sign)
+    return sign * jnp.sqrt(quotient), logarithm
