@@ -26,13 +26,10 @@ REASON = "XLA runs this layer, on stacked rows"
 
 
 def is_wanted(context: Context) -> bool:
-    """Tells whether XLA will run the layers, and the directions are few enough for a formula each.
-
-    The platform is known only when the program is lowered. A wrong guess costs time, and nothing else.
-    """
+    """Tells whether XLA will run the layers, and the directions are few enough for a formula each."""
     if context.algebra.size > tuning.MAX_STACKED_ROWS:
         return False
-    return context.kernels == "xla" or jax.default_backend() != "cpu" or library.load("cpu") is None
+    return context.kernels == "xla" or context.expects_accelerator or library.load("cpu") is None
 
 
 def _is_layer_of_one_point(shape: Shape) -> bool:
