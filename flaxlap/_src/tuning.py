@@ -42,6 +42,9 @@ MAX_STACKED_ROWS = 16  # directions that each get a formula of their own, where 
 MAX_NETWORK_VECTORS = 2  # in each array of a network that runs as one kernel, whose program has code for each
 MAX_NETWORK_ROWS = 256  # its directions
 MAX_NETWORK_ROWS_OF_FULL_METRIC = 16  # the same where W is applied as elementwise code
+MIN_NETWORK_POINTS = 8  # of a network that treats many points alike; fewer would not fill a tile
+MAX_SLOTS_OF_MANY_POINTS = 16  # for each point; with more, the layers' values take little of the time
+MAX_WEIGHTS_OF_MANY_POINTS = 1 << 17  # of such a network, since each thread keeps them all in its cache
 
 # A restart needs a vector this many times smaller than the number of directions, and products after it.
 NARROWING = 1.6

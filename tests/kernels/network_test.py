@@ -95,6 +95,54 @@ def test_higher_orders_train_in_the_kernel(monkeypatch, unrolled):
     compare(lambda p, z: flaxlap.derivatives(lambda z: network(p, z), t * x**2 + x**3)(z), exact, 2)
 
 
+def on_each_point(network):
+    return lambda p, x: jax.vmap(network, (None, 0))(p, x)
+
+
+def residual_on_points(p, x):
+    h = jax.nn.silu(x @ p[0] + p[3][None])
+    return (h + jnp.tanh(jax.nn.standardize(h) @ p[1] + p[2][: len(x)])) @ p[2]
+
+
+def mixing(mix):
+    """The arrays have as many points as features, so their shapes do not tell what combines the points."""
+    return lambda p, x: jnp.tanh(mix(p, jnp.tanh(x @ p[0]))) @ p[2]
+
+
+# name -> (a network of x[points, 3], the number of points, W's diagonal, whether it is one kernel)
+ON_POINTS = {
+    "residual": (residual_on_points, 11, None, True),
+    "weighted": (residual_on_points, 11, np.linspace(-1, 2, 33).reshape(11, 3), True),
+    "mapped": (on_each_point(lambda p, x: jax.nn.relu(jnp.sin(x @ p[0]) @ p[1]) ** 3 @ p[2]), 9, None, True),
+    "square": (mixing(lambda p, h: h @ p[1]), WIDTH, None, True),
+    "transposed": (mixing(lambda p, h: h * h.T), WIDTH, None, False),
+    "reversed": (mixing(lambda p, h: h[::-1]), WIDTH, None, False),
+    "from_the_left": (mixing(lambda p, h: p[1] @ h), WIDTH, None, False),
+}
+
+
+@pytest.mark.parametrize("name", ON_POINTS)
+def test_network_of_many_points(name):
+    network, points, weights, is_fused = ON_POINTS[name]
+    x = np.random.default_rng(1).normal(size=(2, points, 3))
+    energy = lambda p, x: jnp.sum(jnp.sin(network(p, x)))
+
+    def exact(p, x):
+        curvatures = jnp.diagonal(jax.hessian(energy, 1)(p, x).reshape(x.size, x.size))
+        laplacian = curvatures.sum() if weights is None else curvatures @ weights.ravel()
+        return *jax.value_and_grad(energy, 1)(p, x), laplacian
+
+    ours = lambda p, x: tuple(flaxlap.forward_laplacian(energy, 1, weights=weights)(p, x))
+    lowered = jax.jit(jax.vmap(ours, (None, 0))).lower(PARAMS, x)
+    assert ("custom_call @flaxlap_fused" in lowered.as_text()) == is_fused
+    cases.assert_agree(
+        lowered.compile()(PARAMS, x), jax.jit(jax.vmap(exact, (None, 0)))(PARAMS, x), np.float64
+    )
+    if name == "square":
+        gradient = lambda fn: jax.jit(jax.grad(lambda p: fn(p, x[0])[2]))(PARAMS)
+        cases.assert_agree(gradient(ours), gradient(exact), np.float64)
+
+
 def deep_operator_network(p, function, x):
     trunk = jnp.tanh(jnp.tanh(x @ p[0]) @ p[1])
     return jnp.tanh(function @ p[2]) @ trunk

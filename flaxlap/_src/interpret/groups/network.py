@@ -9,20 +9,26 @@ import jax.numpy as jnp
 
 from flaxlap._src import tuning, versions
 from flaxlap._src.algebra import support
-from flaxlap._src.algebra.jet import Operand, arrays_of, map_arrays, with_arrays
+from flaxlap._src.algebra.jet import JetArray, Operand, arrays_of, map_arrays, with_arrays
 from flaxlap._src.algebra.metric import Diagonal
 from flaxlap._src.interpret import interpreter, stacking
 from flaxlap._src.interpret.context import Call, Declined, rule_for
 from flaxlap._src.interpret.neighbours.aliases import Aliased
 from flaxlap._src.interpret.neighbours.edges import EdgeJet
 from flaxlap._src.kernels.fused import fused
+from flaxlap._src.passes.plan.networks import Network
 
 
 def _placeholder(x: jax.Array) -> Any:
     return jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype)
 
 
-def _obstacle(call: Call) -> str | None:
+def _slots_of_a_point(x: JetArray) -> int:
+    """Counts the slots that a product gives each point, if the features lie along the last axis."""
+    return len(x.jacobian.cover([x.ndim - 1])) if x.ndim and x.jacobian.terms else 0
+
+
+def _obstacle(call: Call, points: int) -> str | None:
     metric, indices = (
         call.context.algebra.metric,
         [term.index for x in call.jets for term in x.jacobian.terms],
@@ -35,6 +41,11 @@ def _obstacle(call: Call) -> str | None:
         return "the call is not under jit"
     if isinstance(metric, Aliased) or any(isinstance(x, EdgeJet) for x in call.args):
         return "the inputs of its slots are found at run time"
+    if points > 1:
+        slots = max(map(_slots_of_a_point, call.jets))
+        if slots > tuning.MAX_SLOTS_OF_MANY_POINTS:
+            return f"with {slots} slots for each point, a kernel for each layer is as fast"
+        return None
     directions = len({i for index in indices for i in index.ravel().tolist()} - {support.DEAD})
     is_full = metric is not None and not isinstance(metric, Diagonal)
     if directions > (tuning.MAX_NETWORK_ROWS_OF_FULL_METRIC if is_full else tuning.MAX_NETWORK_ROWS):
@@ -44,9 +55,10 @@ def _obstacle(call: Call) -> str | None:
 
 @rule_for("<network>")
 def network(call: Call) -> Sequence[Operand] | Declined:
-    body, context = call.node.body, call.context
-    assert body
-    if obstacle := _obstacle(call):
+    form, body, context = call.node.op, call.node.body, call.context
+    assert isinstance(form, Network) and body
+    obstacle = _obstacle(call, form.points)
+    if obstacle:
         return Declined(obstacle)
     own = [x for name, x in zip(call.node.operands, call.args) if name.depends]
     # The Jacobian of the input itself is a broadcast one, which all samples share.
@@ -65,7 +77,8 @@ def network(call: Call) -> Sequence[Operand] | Declined:
         skeletons.extend(map_arrays(_placeholder, results))
         return [*map(jnp.asarray, arrays_of(results))]
 
-    if isinstance(out := fused(context.kernels, run, *samples), str):
+    out = fused(context.kernels, run, *samples, points=form.points)
+    if isinstance(out, str):
         return Declined(out)
     if context.journal is not None and journal:
         context.journal.extend(journal)

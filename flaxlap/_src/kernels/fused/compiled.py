@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from flaxlap._src.ir.graph import Graph
+from flaxlap._src.kernels.fused import parts
 from flaxlap._src.kernels.fused.assembly import Bytecode, assemble
 from flaxlap._src.kernels.fused.rows import SampleLayout, Untranslatable
 from flaxlap._src.kernels.fused.sample_graph import values_read
@@ -25,10 +26,13 @@ library.register_early("fused")
 
 
 class Compiled:
-    """Compiles the graph of one sample when it is first needed, and runs it on a batch."""
+    """Compiles the graph of one sample when it is first needed, and runs it on a batch.
+
+    If the graph treats several `points` alike, the kernel takes each as a sample.
+    """
 
     def __init__(
-        self, graph: Graph, operands: Sequence[SampleLayout], results: Sequence[SampleLayout]
+        self, graph: Graph, operands: Sequence[SampleLayout], results: Sequence[SampleLayout], points: int = 1
     ) -> None:
         # Literals become part of the bytecode, and larger constants become the kernel's first operands.
         literals = {}
@@ -45,7 +49,8 @@ class Compiled:
         self._is_read = [x in read for x in inputs]
         self._constants = list(arrays.values())
         self._operands = list(itertools.compress(layouts, self._is_read))
-        self._results = results
+        self._results = list(results)
+        self._points = points
         read_inputs = tuple(itertools.compress(inputs, self._is_read))
         self._graph = dataclasses.replace(graph, inputs=read_inputs, constants=literals)
 
@@ -58,9 +63,12 @@ class Compiled:
             if not isinstance(layout.size, int) or not layout.size:
                 return "an array that is empty or of unknown size"
         (dtype,) = dtypes
+        graph, operands, results = self._graph, self._operands, self._results
         try:
-            table, outputs = translate(self._graph, dtype, self._operands, self._results)
-            return assemble(schedule(table, outputs), dtype, self._operands, self._results)
+            if self._points > 1:
+                graph, operands, results = parts.of_one_part(graph, operands, results, self._points)
+            table, deliveries = translate(graph, dtype, operands, results)
+            return assemble(schedule(table, deliveries), dtype, operands, results)
         except Untranslatable as reason:
             return str(reason)
 

@@ -52,6 +52,7 @@ class Fused(Op):
         shared: tuple[bool, ...],
         unfused: ArrayFunction | None = None,
         reference: ArrayFunction | None = None,
+        points: int = 1,
     ) -> None:
         """Makes the op.
 
@@ -61,6 +62,7 @@ class Fused(Op):
                 guess, which stands if there is only one sample.
             unfused: The same function, but it may call other ops. A settled op has none.
             reference: The same function, if that is to have other derivatives.
+            points: The number of points that the function treats alike, as `fused` describes.
         """
         reference = reference or function
         without_kernel = by_name(unfused or reference)
@@ -73,6 +75,7 @@ class Fused(Op):
         )
         self.function = function
         self.shared = shared
+        self._points = points
         self._is_settled = unfused is None
         self._settled: dict[tuple[bool, ...], Settled] = {}
 
@@ -80,7 +83,8 @@ class Fused(Op):
         if shared not in self._settled:
             shared_work, rest = self.function.split(shared)
             shared_in_rest = (True,) * len(shared_work.outputs) + (False,) * shared.count(False)
-            self._settled[shared] = Settled(shared_work, Fused(SampleFunction(rest), shared_in_rest))
+            op = Fused(SampleFunction(rest), shared_in_rest, points=self._points)
+            self._settled[shared] = Settled(shared_work, op)
         return self._settled[shared]
 
     @functools.cached_property
@@ -88,7 +92,7 @@ class Fused(Op):
         graph = self.function.flat
         operands = [SampleLayout(x.shape, batched=not shared) for x, shared in zip(graph.inputs, self.shared)]
         results = [SampleLayout(x.shape, batched=True) for x in graph.outputs]
-        return Compiled(graph, operands, results)
+        return Compiled(graph, operands, results, self._points)
 
     @property
     def saved_bytes(self) -> int:
@@ -174,7 +178,8 @@ class Fused(Op):
         self, site: Site, primals: Sequence[jax.Array], tangents: Sequence[Tangent]
     ) -> ResultsAndTangents:
         avals = types_of(primals)
-        if not gradients.expects_kernel(site, avals):
+        # A function of many points takes its backward pass layer by layer, where each op cuts it into parts.
+        if self._points > 1 or not gradients.expects_kernel(site, avals):
             return jvp_through(site.without_kernel, primals, tangents)
         rewritten = self.rewritten(site, avals)
         if rewritten:

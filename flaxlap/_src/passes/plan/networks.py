@@ -1,8 +1,11 @@
-"""Groups the products and elementwise nodes that act on one point's vectors, from first product to last."""
+"""Groups the products and elementwise nodes that act on one point's vectors, from first product to last.
+
+A network may also treat many points alike, with arrays of [points, features].
+"""
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from flaxlap._src import tuning, versions
 from flaxlap._src.ir.graph import Form, Graph, Node, Value
@@ -10,8 +13,15 @@ from flaxlap._src.kernels.fused.translation import knows
 from flaxlap._src.passes import staging
 
 
+@dataclasses.dataclass(frozen=True)
 class Network(Form):
     """Its body runs as it would alone, but within one kernel."""
+
+    points: int = 1
+
+
+# This gives the number of points of a network that a node could join, or None if it can join none.
+_PointsOf = Callable[[Node], int | None]
 
 
 def _is_known(eqn: versions.Equation) -> bool:
@@ -20,57 +30,106 @@ def _is_known(eqn: versions.Equation) -> bool:
     return knows(eqn.primitive.name)
 
 
-def _fits(node: Node) -> bool:
-    if node.body:
-        return all(_fits(step) for step in node.body.nodes if any(x.depends for x in step.results))
-    if isinstance(node.op, Form) or not (
-        isinstance(node.op, staging.Staged) or _is_known(node.source.equation)
-    ):
+def _steps(node: Node) -> Iterator[Node]:
+    """Yields the node itself or, if it is a group, the nodes within it that depend on the input."""
+    if not node.body:
+        yield node
+        return
+    for step in node.body.nodes:
+        if any(x.depends for x in step.results):
+            yield from _steps(step)
+
+
+def _suits_the_kernel(step: Node) -> bool:
+    if isinstance(step.op, Form):
         return False
-    return all(x.size <= tuning.MAX_NETWORK_VECTORS * max(x.shape, default=1) for x in node.results)
+    return isinstance(step.op, staging.Staged) or _is_known(step.source.equation)
+
+
+def _one_point(node: Node) -> int | None:
+    for step in _steps(node):
+        if not _suits_the_kernel(step):
+            return None
+        if any(x.size > tuning.MAX_NETWORK_VECTORS * max(x.shape, default=1) for x in step.results):
+            return None
+    return 1
+
+
+def _many_points(node: Node) -> int | None:
+    """Goes by the shape alone. The kernel finds out later whether the node really treats the points alike."""
+    if isinstance(node.op, Network) or len(node.results) != 1 or node.results[0].ndim != 2:
+        return None
+    points, _ = node.results[0].shape
+    if not isinstance(points, int) or points < tuning.MIN_NETWORK_POINTS:
+        return None
+    return points if all(map(_suits_the_kernel, _steps(node))) else None
 
 
 def _is_product(node: Node) -> bool:
     return node.name in ("<linear>", "<dense>") or (node.name == "<multilinear>" and len(node.varying) == 1)
 
 
-def _runs(graph: Graph) -> Iterator[list[Node]]:
-    """All nodes, in an order in which each run is a network, or is one node."""
+def _runs(graph: Graph, points_of: _PointsOf) -> Iterator[list[Node]]:
+    """Yields all nodes, in an order in which each run is a network, or is one node."""
     run: list[Node] = []
     made: set[Value] = set()
+    kind_of_run = None
     for node in graph.nodes:
-        follows, starts = not made.isdisjoint(node.operands), _is_product(node) and graph.is_active(node)
-        joins = (follows or starts) and _fits(node)
-        if node.has_effects or (node.restart is not run[0].restart if joins and run else follows):
+        follows = not made.isdisjoint(node.operands)
+        starts = _is_product(node) and graph.is_active(node)
+        points = points_of(node) if follows or starts else None
+        joins = points is not None
+        kind = points, node.restart
+        ends_run = kind != kind_of_run if joins and run else follows
+        if ends_run or node.has_effects:
             yield run
-            run, made, joins = [], set(), joins and starts
+            run, made = [], set()
+            joins = joins and starts
         if joins:
             run.append(node)
             made.update(node.results)
+            kind_of_run = kind
         else:
             yield [node]
     yield run
 
 
-def _network(graph: Graph, nodes: Sequence[Node], users: dict[Value, set[Node | None]]) -> Node:
+def _network(
+    graph: Graph, form: Network, nodes: Sequence[Node], users: dict[Value, set[Node | None]]
+) -> Node:
     made, members = dict.fromkeys(x for node in nodes for x in node.results), set(nodes)
     operands = tuple(dict.fromkeys(x for node in nodes for x in node.operands if x not in made))
     results = tuple(x for x in made if not users[x] <= members)
     body = Graph(operands, {}, tuple(nodes), results, tuple(x for x in results if x in graph.wanted))
     inputs = tuple(x for x in operands if x in body.wanted)
-    return Node(
-        Network(), operands, inputs, results, nodes[0].source, body.values, {}, body, nodes[0].restart
-    )
+    return Node(form, operands, inputs, results, nodes[0].source, body.values, {}, body, nodes[0].restart)
 
 
-def grouped(graph: Graph) -> Graph:
+def _has_few_weights(nodes: Sequence[Node]) -> bool:
+    weights = set()
+    for node in nodes:
+        weights.update(x for x in node.operands if not x.depends)
+    size = sum(x.size for x in weights)
+    return isinstance(size, int) and size <= tuning.MAX_WEIGHTS_OF_MANY_POINTS
+
+
+def _grouped(graph: Graph, points_of: _PointsOf) -> Graph:
     users: dict[Value, set[Node | None]] = collections.defaultdict(set, {x: {None} for x in graph.outputs})
     for node in graph.nodes:
         for x in node.operands:
             users[x].add(node)
     nodes: list[Node] = []
-    for run in _runs(graph):
+    for run in _runs(graph, points_of):
         products = [i for i, node in enumerate(run) if _is_product(node)]
-        stop = products[-1] + 1 if len(products) > 1 else 0
-        nodes += [_network(graph, run[:stop], users), *run[stop:]] if stop else run
+        points = points_of(run[0]) if len(products) > 1 else None
+        if points == 1 or (points and _has_few_weights(run)):
+            stop = products[-1] + 1
+            nodes += [_network(graph, Network(points), run[:stop], users), *run[stop:]]
+        else:
+            nodes += run
     return dataclasses.replace(graph, nodes=tuple(nodes))
+
+
+def grouped(graph: Graph) -> Graph:
+    graph = _grouped(graph, _one_point)
+    return _grouped(graph, _many_points)
