@@ -41,7 +41,10 @@ struct Outer {
   int32_t totals, pitch, rows, columns, pairs;  // of Places that follow: a left and a right row
 };
 
-inline constexpr int64_t kDepthBlock = 64;  // so many rows of a panel fill half of the first-level cache
+// So many rows of a panel fill half of the first-level cache.
+inline constexpr int64_t kDepthBlock = (16 << 10) / (kTileVectors * kVectorBytes);
+// An outer product also reads a piece of each of its left rows, so it takes fewer lines at once.
+inline constexpr int64_t kOuterBlock = 64;
 inline constexpr int64_t kMostLines = 1024;
 
 template <class T>
@@ -49,7 +52,7 @@ class Machine {
  public:
   explicit Machine(const FusedCall<T>& call)
       : call_(call), program_(*call.header), arrays_(kFirstOperand + call.arrays.size()) {
-    std::tie(memory_, panel_) = std::tuple_cat(scratch_.Take<T>(program_.scratch, kDepthBlock * kPanel<T>));
+    std::tie(memory_, panel_) = std::tuple_cat(scratch_.Take<T>(program_.scratch, kOuterBlock * kPanel<T>));
     arrays_[kScratch] = memory_;
     MoveTo(0);
     Execute(call.code, call.code + program_.setup, 0, program_.chunk);
@@ -93,7 +96,7 @@ class Machine {
     return arrays_[a.array] + a.offset + first * a.stride;
   }
 
-  // On `count` samples of the tile, from `first` on.
+  // Runs instructions on `count` samples of the tile, from `first` on.
   void Execute(const int32_t* code, const int32_t* end, int64_t first, int64_t count) {
     while (code < end) {
       switch (*code++) {
@@ -136,7 +139,7 @@ class Machine {
     }
   }
 
-  // The elements from `at` to `size`, kCount vectors at a time, whose sums stay in registers.
+  // Sums the terms for the elements from `at` to `size`. It takes kCount vectors at a time, in registers.
   template <int kCount>
   FLAXLAP_INLINE void SumVectors(T* to, const int32_t* terms, const int32_t* end, int64_t first, int64_t at,
                                  int64_t size) {
@@ -212,7 +215,7 @@ class Machine {
     }
   }
 
-  // Panel by panel, each as wide as its columns need.
+  // Copies a matrix panel by panel, each as wide as its columns need.
   void Do(const Packing p) {
     for (int64_t column = 0; column < p.columns; column += kPanel<T>) {
       const int64_t columns = std::min<int64_t>(kPanel<T>, p.columns - column), width = Padded<T>(columns);
@@ -249,37 +252,43 @@ class Machine {
     Do(operands, lines);
   }
 
-  static int64_t EvenBlock(int64_t size) {
-    const int64_t blocks = (size + kDepthBlock - 1) / kDepthBlock;
+  // Returns the size of the fewest equal blocks that are no larger than `most`.
+  static int64_t EvenBlock(int64_t size, int64_t most) {
+    const int64_t blocks = (size + most - 1) / most;
     return (size + blocks - 1) / blocks;
   }
 
-  // right = left matrix
+  // Sets each right line to its left line times the matrix.
   __attribute__((noinline)) void Do(const Product p, int64_t lines) {
-    const T* const* from = left_;
-    T* const* to = right_;
-    const int64_t block = EvenBlock(p.depth);
+    const int64_t block = EvenBlock(p.depth, kDepthBlock);
     for (int64_t column = 0; column < p.columns; column += kPanel<T>) {
-      const int64_t width = std::min<int64_t>(kPanel<T>, Padded<T>(p.columns - column));
-      const T* panel = memory_ + p.matrix + column * p.depth;
-      for (int64_t start = 0; start < p.depth; start += block) {
-        const int64_t stop = std::min<int64_t>(start + block, p.depth);
-        ForTiles<T>(lines, width, [=](int64_t line, auto& tile) FLAXLAP_INLINE_LAMBDA {
-          if (start)
-            tile.Each([=](int m, int n, Vector<T>& sum)
-                          FLAXLAP_INLINE_LAMBDA { sum = Load(to[line + m] + column + n); });
-          tile.Add(from + line, panel, sizeof tile.sums[0] / sizeof(T), start, stop);
-          T* rows[kTileRows];
-          for (size_t m = 0; m < std::size(tile.sums); ++m) rows[m] = to[line + m] + column;
-          tile.Each([&](int m, int n, Vector<T> sum) FLAXLAP_INLINE_LAMBDA { Store(rows[m] + n, sum); });
-        });
-      }
+      MultiplyBlock<false>(p, lines, column, {0, block});
+      for (int64_t start = block; start < p.depth; start += block)
+        MultiplyBlock<true>(p, lines, column, {start, std::min<int64_t>(start + block, p.depth)});
     }
   }
 
-  // totals += left^T right
+  // Multiplies by some rows of one panel of the matrix. With kAdds, this adds to the right lines.
+  template <bool kAdds>
+  FLAXLAP_INLINE void MultiplyBlock(const Product p, int64_t lines, int64_t column, Range rows) {
+    const T* const* from = left_;
+    T* const* to = right_;
+    const T* panel = memory_ + p.matrix + column * p.depth;
+    const int64_t width = std::min<int64_t>(kPanel<T>, Padded<T>(p.columns - column));
+    ForTiles<T>(lines, width, [=](int64_t line, auto& tile) FLAXLAP_INLINE_LAMBDA {
+      tile.Add(from + line, panel, sizeof tile.sums[0] / sizeof(T), kAdds ? rows.start : 0, rows.stop);
+      T* const* const targets = to + line;
+      const int64_t first_column = column;
+      tile.Each([=](int m, int n, Vector<T> sum) FLAXLAP_INLINE_LAMBDA {
+        T* const place = targets[m] + first_column + n;
+        Store(place, kAdds ? Load(place) + sum : sum);
+      });
+    });
+  }
+
+  // Adds the outer product of each left line with its right line to the totals.
   __attribute__((noinline)) void Do(const Outer p, int64_t lines) {
-    const int64_t block = EvenBlock(lines), pitch = p.pitch;
+    const int64_t block = EvenBlock(lines, kOuterBlock), pitch = p.pitch;
     T* const panel = panel_;
     for (int64_t column = 0; column < p.columns; column += kPanel<T>) {
       const int64_t width = std::min<int64_t>(kPanel<T>, Padded<T>(p.columns - column));
