@@ -1,7 +1,6 @@
 """The jet of softmax attention, for a diagonal metric."""
 
 import functools
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +8,24 @@ import jax.numpy as jnp
 from flaxlap._src.algebra.precision import FULL, for_vectors
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels.fused.gradients import by_parts
-from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.runtime.op import Op, Shapes, any_shape
 
-_HEAD_AXES = dict(probabilities=0, mask=0, bias_jacobian=1, bias_laplacian=0) | {
-    name + part: axis
-    for name in ("query", "key", "value")
-    for part, axis in [("", 1), ("_jacobian", 2), ("_laplacian", 1)]
+_OPERANDS = (
+    *("probabilities", "query", "key", "value", "query_jacobian", "key_jacobian", "value_jacobian"),
+    *("query_laplacian", "key_laplacian", "value_laplacian"),
+    *("bias_jacobian", "bias_laplacian", "mask", "diagonal"),
+)
+# The op treats each head on its own. This gives the axis of the heads in each operand that has one.
+_HEAD_AXES = {
+    **dict.fromkeys(["probabilities", "mask", "bias_laplacian"], 0),
+    **dict.fromkeys(["query", "key", "value", "bias_jacobian"], 1),
+    **dict.fromkeys(["query_laplacian", "key_laplacian", "value_laplacian"], 1),
+    **dict.fromkeys(["query_jacobian", "key_jacobian", "value_jacobian"], 2),
 }
+
+_MAX_CUDA_KEYS = 256  # This equals kThreads in many_keys.cuh.
+_MAX_CUDA_WIDTH = 2**24  # This equals kMaxWidth in cuda.cu.
+_MAX_TRIED_KEYS = 64  # With more keys, many_keys.cuh runs, which has never run on a GPU.
 
 
 def reference(
@@ -63,42 +73,40 @@ def reference(
         score_laplacian = jnp.where(mask, score_laplacian, 0)
 
     shift = centred(score_jacobian)
-    moved = probabilities[None] * shift
-    bent = probabilities * centred(score_laplacian + weighted_sum(shift * shift))
-    laplacian = mix(bent, value) + mix(probabilities, value_laplacian)
-    laplacian += 2 * weighted_sum(mix(moved, value_jacobian))
-    return mix(moved, value) + mix(probabilities, value_jacobian), laplacian
+    probability_jacobian = probabilities[None] * shift
+    probability_laplacian = probabilities * centred(score_laplacian + weighted_sum(shift * shift))
+    laplacian = mix(probability_laplacian, value) + mix(probabilities, value_laplacian)
+    laplacian += 2 * weighted_sum(mix(probability_jacobian, value_jacobian))
+    return mix(probability_jacobian, value) + mix(probabilities, value_jacobian), laplacian
 
 
-def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
-    known = {"probabilities", "bias_jacobian", "bias_laplacian", "mask", "diagonal"}
-    known |= {x + part for x in ("query", "key", "value") for part in ("", "_jacobian", "_laplacian")}
-    # kThreads in many_keys.cuh, and kMaxWidth in cuda.cu.
-    return shapes.keys() <= known and all(
-        keys <= 256 and heads * depth <= 2**24 for keys, heads, depth in (shapes["key"], shapes["value"])
-    )
+def _fits_cuda(shapes: Shapes) -> bool:
+    for keys, heads, depth in (shapes["key"], shapes["value"]):
+        if keys > _MAX_CUDA_KEYS or heads * depth > _MAX_CUDA_WIDTH:
+            return False
+    return True
 
 
-def _shapes(keys: int, depth: int) -> dict[str, Shape]:
-    values = dict(query=(9, 2, depth), key=(keys, 2, depth), value=(keys, 2, depth))
-    scores = (2, 9, keys)
-    shapes: dict[str, Shape] = dict(values, probabilities=scores, mask=scores, diagonal=(3,))
-    for name, shape in (values | dict(bias=scores)).items():
-        shapes |= {f"{name}_jacobian": (3, *shape), f"{name}_laplacian": shape}
+def _shapes_to_check(keys: int, depth: int) -> Shapes:
+    slots, heads, queries = 3, 2, 9
+    scores = (heads, queries, keys)
+    values = dict(query=(queries, heads, depth), key=(keys, heads, depth), value=(keys, heads, depth))
+    shapes: dict[str, Shape] = dict(values, probabilities=scores, mask=scores, diagonal=(slots,))
+    for name, shape in [*values.items(), ("bias", scores)]:
+        shapes[f"{name}_jacobian"] = (slots, *shape)
+        shapes[f"{name}_laplacian"] = shape
     return shapes
 
 
 attention = Op(
     "attention",
-    (
-        *("probabilities", "query", "key", "value", "query_jacobian", "key_jacobian", "value_jacobian"),
-        *("query_laplacian", "key_laplacian", "value_laplacian"),
-        *("bias_jacobian", "bias_laplacian", "mask", "diagonal"),
-    ),
+    _OPERANDS,
     reference,
-    accepts={"cpu": lambda shapes: True, "cuda": _fits_cuda},
-    has_run=lambda shapes: shapes["key"][0] <= 64,
+    accepts={"cpu": any_shape, "cuda": _fits_cuda},
+    has_run=lambda shapes: shapes["key"][0] <= _MAX_TRIED_KEYS,
     derivative=by_parts(_HEAD_AXES, (2, 1)),
-    checks=[_shapes(14, 12), _shapes(19, 5), _shapes(42, 12), _shapes(64, 12), _shapes(70, 12)],
+    checks=[
+        _shapes_to_check(keys, depth) for keys, depth in [(14, 12), (19, 5), (42, 12), (64, 12), (70, 12)]
+    ],
     admissible=lambda name, x: x > -1 if name == "mask" else x,
 )

@@ -86,7 +86,7 @@ class AttentionWorker {
     fetch(call_.out_jacobian, n_, e_);
   }
 
-  // Two keys at a time, which halves the stores.
+  // This takes two keys at a time, which halves the stores.
   void TransposeKeys(const T* keys, T* to) const {
     const int64_t depth = d_, stride = mp_, step = call_.heads * depth;
     int64_t j = 0;
@@ -104,7 +104,7 @@ class AttentionWorker {
     for (int64_t j = 0; j < m_; ++j) CopyPadded(values + j * call_.heads * e_, e_, to + j * ep_);
   }
 
-  // scores = (dq k + q dk) / sqrt(D) + dbias
+  // Sets the scores to their change in one slot, (dq k + q dk) / sqrt(D) + dbias.
   void MoveScores(const T* query, const T* keys, const T* bias) {
     TransposeKeys(keys, moved_key_);
     for (int64_t i = 0; bias && i < n_; ++i) CopyPadded(bias + i * m_, m_, scores_ + i * mp_);
@@ -120,7 +120,7 @@ class AttentionWorker {
     }
   }
 
-  // scores = P centred(scores); with kBends, also bend += weight centred(scores)^2.
+  // Sets the scores to P centred(scores). With kBends, it also adds weight centred(scores)^2 to the bend.
   template <bool kBends>
   void MoveProbabilities(T weight) {
     const int64_t keys = m_;
@@ -138,7 +138,7 @@ class AttentionWorker {
     }
   }
 
-  // out = dP v + P dv
+  // Computes the change of the result in one slot, dP v + P dv.
   void MoveOutput(const T* values) {
     CopyValues(values, moved_value_);
     Multiply<T>({{scores_, mp_, value_}, {probabilities_, mp_, moved_value_}}, out_, n_, m_, e_, T(1), false);
@@ -152,7 +152,9 @@ class AttentionWorker {
   }
 
   const AttentionCall<T>& call_;
-  const int64_t n_, m_, d_, e_, mp_, ep_;  // queries, keys, depth, value depth; keys and value depth padded
+  // These count the queries, the keys, their depth and that of the values. The last two are m_ and e_,
+  // padded.
+  const int64_t n_, m_, d_, e_, mp_, ep_;
   int64_t sample_ = 0, head_ = 0;
   Scratch scratch_;
   T *key_, *moved_key_, *value_, *moved_value_, *probabilities_, *scores_, *paired_, *bend_, *out_, *crossed_;

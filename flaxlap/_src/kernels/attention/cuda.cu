@@ -19,9 +19,10 @@ namespace flaxlap::cuda::attention {
 // neighbour in bit 0 or in bit 1 wants the same address.
 constexpr int kTeam = 16, kMemberBits = 0b11101;
 constexpr int kMaxKeys = 4 * kTeam;
-constexpr int kMaxWidth = 1 << 24;  // of all heads together: offsets within a block then fit an int
+// All heads together may be so wide. Offsets within a block then fit an int.
+constexpr int kMaxWidth = 1 << 24;
 constexpr int kMaxThreads = 256;
-// The most queries for each thread with which two whole blocks fit a multiprocessor without spilling.
+// With at most so many queries for each thread, two whole blocks fit a multiprocessor without spilling.
 #if __CUDA_ARCH__ >= 900
 constexpr int kRowsInHalfTheRegisters = 4;
 #else
@@ -29,14 +30,14 @@ constexpr int kRowsInHalfTheRegisters = 3;
 #endif
 
 template <class T>
-constexpr int kChunk = kTeam * kPack<T>;  // of a depth axis, in shared memory at once
+constexpr int kChunk = kTeam * kPack<T>;  // So much of a depth axis is in shared memory at once.
 template <class T>
-constexpr int kStride = kChunk<T> + kPack<T>;  // the padding spreads rows over the banks
+constexpr int kStride = kChunk<T> + kPack<T>;  // The padding spreads rows over the banks.
 
 struct Plan {
-  int queries;  // in each block
+  int queries;  // Each block takes so many.
   int keys, padded_keys;
-  int depth, step, value_step;  // the steps are from one query or key to the next
+  int depth, step, value_step;  // The steps lead from one query or key to the next.
   int query_tiles, value_chunks;
 };
 
@@ -232,7 +233,7 @@ __global__ void FLAXLAP_LAUNCH_BOUNDS(kMaxThreads,
   const int lane = threadIdx.x % (2 * kTeam), member = lane / 4 * 2 + lane % 2;
   const int first_row = (threadIdx.x / (2 * kTeam) * 2 + lane / 2 % 2) * kRows;
   const unsigned varies = Prepare<T, kRows, kKeys, kWhole>(call, plan, shared, first_row, member);
-  int keys[kKeys];  // a thread past the last key repeats it, and drops the result
+  int keys[kKeys];  // A thread past the last key repeats it, and drops the result.
 #pragma unroll
   for (int j = 0; j < kKeys; ++j)
     keys[j] = j + 1 < kKeys ? member + j * kTeam : min(member + j * kTeam, plan.keys - 1);
@@ -243,7 +244,7 @@ __global__ void FLAXLAP_LAUNCH_BOUNDS(kMaxThreads,
     Stage<kWhole>(shared.query_slot, places.query_slots.At(slot, call.slots) + d, places.queries, plan.step,
                   left);
     Stage<kWhole>(shared.key_slot, places.key_slots.At(slot, call.slots) + d, plan.keys, plan.step, left);
-    if (slot > 0 && plan.depth <= kChunk<T>) return;  // q and k are still there
+    if (slot > 0 && plan.depth <= kChunk<T>) return;  // Shared memory still holds q and k.
     Stage<kWhole>(shared.query, places.query + d, places.queries, plan.step, left);
     Stage<kWhole>(shared.key, places.key + d, plan.keys, plan.step, left);
   };

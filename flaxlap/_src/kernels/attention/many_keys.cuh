@@ -15,10 +15,10 @@
 
 namespace flaxlap::cuda::attention::many_keys {
 
-constexpr int kThreads = 256;  // and the most keys
-constexpr int kColumns = 64;   // of the result, in each block
+constexpr int kThreads = 256;  // A block has so many threads, and takes at most so many keys.
+constexpr int kColumns = 64;   // A block computes so many columns of the result.
 template <class T>
-constexpr int kTeam = kColumns / kPack<T>;  // the threads that share a query
+constexpr int kTeam = kColumns / kPack<T>;  // So many threads share a query.
 template <class T>
 constexpr int kQueries = kThreads / kTeam<T>;
 

@@ -11,7 +11,7 @@ struct DenseCall {
   static constexpr int kFirstResultRank = 3;
   Batch batch;
   int64_t slots = 0, rows = 0, inputs = 0, side_inputs = 0, outputs = 0;
-  int64_t slices = 1;  // of the columns, among threads
+  int64_t slices = 1;  // The threads split the columns into so many slices.
   Batched<const T> jacobian, kernel, laplacian, side_jacobian, side_kernel, jacobian_offset, laplacian_offset;
   Batched<const T> first, second, diagonal, gram, residual, residual_scale, prescale;
   Batched<const bool> keep;

@@ -77,7 +77,7 @@ class DenseWorker {
            side_packed_ == RowOf(call_.side_kernel, call_.batch, sample, 0, 0);
   }
 
-  // Panel by panel, so that a tile reads it contiguously.
+  // Copies the kernel panel by panel, so that a tile reads it contiguously.
   void PackKernel(int64_t sample) {
     packed_ = call_.kernel.at(call_.batch, sample);
     side_packed_ = call_.side_kernel.at(call_.batch, sample);
@@ -136,18 +136,20 @@ class DenseWorker {
     }
   }
 
-  // Into the results if kBare, and else into product_.
+  // Multiplies the lines by one panel. It writes into the results if kBare, and else into product_.
   template <bool kBare>
   void MultiplyPanel(int64_t count, int64_t column, int64_t columns) {
     const int64_t inputs = call_.inputs, side_inputs = call_.side_inputs;
-    // From a line to its like in the next block: further along the rows, or in a later sample.
+    // This far from a line lies the one that takes its place in the next block, in this sample or a later
+    // one.
     const int64_t ahead = block_rows_ * inputs * (call_.rows > 1 ? 1 : call_.slots);
     const T *const *lines = lines_.data(), *const *side_lines = side_lines_.data();
     T *const *out_lines = out_lines_.data(), *product = product_;
     const Range* side_ranges = side_ranges_.data();
     const T* panel = kernel_ + (column - slice_.start) * depth_;
     ForTiles<T>(count, columns, [=](int64_t line, auto& tile) FLAXLAP_INLINE_LAMBDA {
-      // Memory works while the tile does: on this block's results, and on the next block's input.
+      // The places of this block's results, and the next block's input, are fetched while the tile is
+      // computed.
       for (size_t m = 0; m < std::size(tile.sums); ++m) {
         PrefetchPanel(out_lines[line + m], column);
         if (column < inputs) PrefetchPanel(lines[line + m], ahead + column);
@@ -193,7 +195,7 @@ class DenseWorker {
 
   const DenseCall<T>& call_;
   const int64_t row_lines_, block_rows_, depth_;
-  const bool is_bare_;  // the products are the results
+  const bool is_bare_;  // This is true if nothing follows the product.
   std::vector<const T*> lines_, side_lines_;
   std::vector<T*> out_lines_;
   std::vector<Range> side_ranges_;

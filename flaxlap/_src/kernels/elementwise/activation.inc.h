@@ -1,7 +1,7 @@
 // The steps of the elementwise jet. The dense kernel ends with them too, on a product that is still in cache.
 // Both take a row one panel of columns at a time, so that g' and the sums of squares stay in registers.
 
-// Tells whether a gram is zero off its diagonal, and looks once at each.
+// Tells whether a Gram matrix is zero off its diagonal. It remembers the last one, which rows often share.
 template <class T>
 class DiagonalGrams {
  public:
@@ -57,8 +57,8 @@ template <class T>
 struct Strip {
   int64_t column, columns;
   const T* jacobian;
-  int64_t slot_stride;  // kPanel for a full metric
-  const T* laplacian;   // may be null
+  int64_t slot_stride;  // Under a full metric this must be kPanel.
+  const T* laplacian;   // This may be null.
 };
 
 // Multiplies each slot of a packed panel by the prescale. ActivateVectors does so to the Laplacian.
@@ -70,7 +70,7 @@ void Prescale(const Activation<T>& g, int64_t column, int64_t columns, T* panel)
   });
 }
 
-// squares += sum_kl G_kl y_k y_l, from the lower triangle.
+// Adds sum_kl G_kl y_k y_l to the squares. G is symmetric, so its lower triangle is enough.
 template <class T>
 void AddGramSquares(const Activation<T>& g, const Strip<T>& y, T* squares) {
   const int64_t slots = g.slots;
@@ -125,7 +125,8 @@ FLAXLAP_INLINE void ActivateVectors(const Activation<T>& g, const Strip<T>& y, i
     Vector<T> total = y.laplacian ? Load(y.laplacian + at + i, part) : Vector<T>{};
     if (g.laplacian_offset) total += Load(g.laplacian_offset + column + i, part);
     if (g.prescale) total *= Load(g.prescale + column + i, part);
-    if (y.laplacian || g.laplacian_offset) total *= first[n];  // zero times an infinity would be NaN
+    // An absent Laplacian is left alone, since zero times an infinity would be NaN.
+    if (y.laplacian || g.laplacian_offset) total *= first[n];
     if (g.second)
       total += Load(g.second + column + i, part) * (g.gram ? Load(gram_squares + at + i) : squares[n]);
     if (masks) total = kept[n] != 0 ? total : Vector<T>{};

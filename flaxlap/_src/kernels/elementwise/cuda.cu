@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) Kernel(const ElementwiseCall<T> call
     }
   }
 
-  if (gram && !diagonal) {  // few slots, which the cache still holds
+  if (gram && !diagonal) {  // A Gram matrix has few slots, so the cache still holds them.
     square = {};
     for (int64_t k = member; k < call.slots; k += team) {
       const Pack<T> left = read(k, count);

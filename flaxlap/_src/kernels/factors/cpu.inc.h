@@ -1,7 +1,8 @@
 // Inverses of small matrices. One matrix is a task.
 
 #include "flaxlap/_src/kernels/factors/square.inc.h"
-// This needs the square matrices.
+
+// This file needs the one above, and the blank line keeps them in their order.
 #include "flaxlap/_src/kernels/factors/restarts.inc.h"
 
 // Calls invert(a, inverse, at) with each matrix in `a`. Then it writes the upper factor as the first result,

@@ -44,22 +44,30 @@ enum Function : int32_t {
   kErfc,
 };
 
-// Followed by an Extent for each operand and result, by the Deliveries, and by the instructions.
+// A program starts with this header. An Extent for each operand and result follows it, then the Deliveries,
+// and then the instructions.
 struct ProgramHeader {
-  int32_t parts;        // each entry of the batch is so many samples, which lie interleaved in its arrays
-  int32_t tile, chunk;  // in samples: how many go through a product together, and through elementwise code
-  int32_t scratch, totals;  // in elements, for each thread
-  int32_t cost;             // of a sample, in multiply-adds
+  // Each entry of the batch holds so many samples, which lie interleaved in its arrays.
+  int32_t parts;
+  // So many samples go through a matrix product together, and so many through elementwise code.
+  int32_t tile, chunk;
+  // Each thread needs so many elements for its rows, and so many for its sums over the samples.
+  int32_t scratch, totals;
+  // One sample takes about as long as so many multiply-adds.
+  int32_t cost;
   int32_t operands, results, deliveries;
-  int32_t setup, body;  // in words: what a thread runs once, and on each tile
+  // These count the words of the instructions that a thread runs once, and of those for each tile.
+  int32_t setup, body;
 };
 
+// Says where the samples lie in an operand or a result.
 struct Extent {
-  int32_t size;  // of one entry of the batch, or of the whole array
+  int32_t size;  // The number of elements in one entry of the batch, or in all of an array without a batch.
   int32_t batched;
-  int32_t part_step;  // from one sample of an entry to the next
+  int32_t part_step;  // The distance from one sample of an entry to the next.
 
-  bool is_common() const { return !batched && !part_step; }  // shared by the samples, or summed over them
+  // Tells whether all samples share the operand, or are summed into the result.
+  bool is_common() const { return !batched && !part_step; }
 };
 
 // Adds a block of the totals to a result that is summed over the samples.
@@ -77,7 +85,7 @@ struct FusedCall {
   const Delivery* deliveries = nullptr;
   const int32_t* code = nullptr;
   const T* constants = nullptr;
-  std::vector<T*> arrays;  // the operands, then the results
+  std::vector<T*> arrays;  // The operands come first, and then the results.
 
   // Each group of samples has totals of its own, which are added in order: the results do not depend on
   // which thread took a group.

@@ -16,7 +16,8 @@ struct Address {
 // The operands of the instructions. Each follows its Opcode.
 struct SumOfTerms {
   Place to;
-  int32_t pitch, words;  // of the terms that follow: each a constant, a number of factors, and their Places
+  // The terms follow, in so many words. Each has a constant, the number of its factors, and their Places.
+  int32_t pitch, words;
 };
 struct Application {
   Place to;
@@ -25,7 +26,8 @@ struct Application {
 };
 struct Move {
   Address to, from;
-  int32_t count, repeats, adds;  // whether one element is repeated, and whether the move adds to its target
+  int32_t count;
+  int32_t repeats, adds;  // These tell whether one element is repeated, and whether the target is added to.
 };
 struct Reduction {
   Address to, from;
@@ -35,10 +37,10 @@ struct Packing {
   int32_t to, array, start, depth, columns, depth_step, column_step;
 };
 struct Product {
-  int32_t matrix, depth, columns, pairs;  // of Places that follow: a row and its product
+  int32_t matrix, depth, columns, pairs;  // Pairs of Places follow, each for a row and its product.
 };
 struct Outer {
-  int32_t totals, pitch, rows, columns, pairs;  // of Places that follow: a left and a right row
+  int32_t totals, pitch, rows, columns, pairs;  // Pairs of Places follow, each for two factors.
 };
 
 // So many rows of a panel fill half of the first-level cache.
@@ -65,7 +67,7 @@ class Machine {
                   parts = program_.parts;
     const int32_t* body = call_.code + program_.setup;
     for (int64_t start = call_.samples * group / call_.groups, count; start < stop; start += count) {
-      // A tile's samples are evenly spaced.
+      // A tile's samples must be evenly spaced, so a tile of parts ends with its entry of the batch.
       const int64_t left = std::min(stop - start, parts > 1 ? parts - start % parts : stop);
       const int64_t tiles = (left + program_.tile - 1) / program_.tile;
       count = std::min(left, ((left + tiles - 1) / tiles + chunk - 1) / chunk * chunk);
@@ -178,7 +180,7 @@ class Machine {
   }
 
   __attribute__((noinline)) void Do(const Move& given, int64_t first, int64_t count) {
-    const Move move = given;  // a copy, which no store can alias
+    const Move move = given;  // No store can alias this copy, so it stays in registers.
     T* to = At(move.to, first);
     const T* from = At(move.from, first);
     // The next chunk of an operand or a result is on its way while this one is worked on.
@@ -236,7 +238,7 @@ class Machine {
     }
   }
 
-  // A line is one row of one sample.
+  // Lists the lines of a product or an outer product, and runs it. A line is one row of one sample.
   template <class Operands>
   FLAXLAP_INLINE void WithLines(const int32_t*& code, int64_t count) {
     const Operands& operands = Read<Operands>(code);

@@ -20,7 +20,7 @@ void MapSine(T* to, const T* angles, int64_t size) {
   }
 }
 
-// to = function(a, b, c), on whole vectors. A truth value is 1 or 0.
+// Sets `to` to function(a, b, c), in whole vectors. A truth value is 1 or 0.
 template <class T>
 __attribute__((noinline)) void Apply(Function function, T* to, const T* a, const T* b, const T* c,
                                      int64_t size) {
@@ -38,7 +38,8 @@ __attribute__((noinline)) void Apply(Function function, T* to, const T* a, const
     FLAXLAP_CASE(kNe, x != y ? one : zero);
     FLAXLAP_CASE(kLt, x < y ? one : zero);
     FLAXLAP_CASE(kLe, x <= y ? one : zero);
-    FLAXLAP_CASE(kClearBits, (V)((Bits<T>)x & -static_cast<Word<T>>(*b)));  // those below the power of two b
+    // This clears the bits below b, which is a power of two.
+    FLAXLAP_CASE(kClearBits, (V)((Bits<T>)x & -static_cast<Word<T>>(*b)));
     FLAXLAP_CASE(kAbs, Abs<T>(x));
     FLAXLAP_CASE(kSign, Abs<T>(x) > 0 ? M::WithSignOf(one, x) : x);
     FLAXLAP_CASE(kIsFinite, Abs<T>(x) < M::kInfinity ? one : zero);
@@ -61,7 +62,7 @@ __attribute__((noinline)) void Apply(Function function, T* to, const T* a, const
       for (int64_t i = 0; i < size; i += kLanes<T>)
         Store(to + i, Load(a + i) != 0 ? Load(c + i) : Load(b + i));
       return;
-    case kPow:  // XLA has no vector code for these two either
+    case kPow:  // XLA has no vector code for pow and atan2 either.
       for (int64_t i = 0; i < size; ++i) to[i] = std::pow(a[i], b[i]);
       return;
     case kAtan2:

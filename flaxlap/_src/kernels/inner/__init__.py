@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.runtime.op import Op, any_shape
 
 
 def reference(left: jax.Array, right: jax.Array) -> tuple[jax.Array]:
-    """out[r, f] = sum_k left[k, r, f] right[k, r, f], where `right` may have one feature for all."""
+    """Computes out[r, f] = sum_k left[k, r, f] right[k, r, f], where `right` may have one feature for all."""
     return (jnp.sum(left * right, 0),)
 
 
 # XLA's own reduction over a leading axis is slow on a CPU only.
-inner = Op("inner", ("left", "right"), reference, accepts={"cpu": lambda shapes: True})
+inner = Op("inner", ("left", "right"), reference, accepts={"cpu": any_shape})

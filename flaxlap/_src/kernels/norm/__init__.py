@@ -1,15 +1,15 @@
 """The jets of layer and RMS normalisation over the last axis."""
 
 import functools
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels.fused.gradients import by_parts
-from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.runtime.op import Op, Shapes
 from flaxlap._src.kernels.runtime.weights import lowered
+
+_MAX_CUDA_FEATURES = 1024  # A block holds a whole row in its registers.
 
 _mean = functools.partial(jnp.mean, axis=-1, keepdims=True)
 
@@ -24,33 +24,40 @@ def _reference(
     diagonal: jax.Array | None = None,  # [R or 1, K]
     gram: jax.Array | None = None,  # [R or 1, K, K], symmetric
 ) -> tuple[jax.Array, jax.Array]:
-    """With u = s (J - mean J) and a = mean(y u): J' = u - y a, and L' is the same map of L plus
+    """Returns the Jacobian and the Laplacian of the normalised value.
 
-    y (3 <a, a> - mean <u, u>) - 2 <a, u>.
+    With u = s (J - mean J) and a = mean(y u), the Jacobian is u - y a. The Laplacian is the same map of L,
+    plus y (3 <a, a> - mean <u, u>) - 2 <a, u>. RMS normalisation is not `centred`, and subtracts no mean.
     """
 
     def project(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        u = inverse[None] * (x - _mean(x) if centred else x)
-        a = _mean(unit[None] * u)
-        return u - unit[None] * a, u, a
+        """Returns u - y a, u and a."""
+        change = inverse[None] * (x - _mean(x) if centred else x)
+        along = _mean(unit[None] * change)
+        return change - unit[None] * along, change, along
 
-    out, u, a = project(jacobian)
-    weighted = lowered(a, diagonal, gram)
-    spread = 3 * jnp.sum(a * weighted, 0) - _mean(jnp.sum(u * lowered(u, diagonal, gram), 0))
-    total = unit * spread - 2 * jnp.sum(weighted * u, 0)
+    out_jacobian, change, along = project(jacobian)
+    weighted_along = lowered(along, diagonal, gram)
+    square_of_change = jnp.sum(change * lowered(change, diagonal, gram), 0)
+    spread = 3 * jnp.sum(along * weighted_along, 0) - _mean(square_of_change)
+    out_laplacian = unit * spread - 2 * jnp.sum(weighted_along * change, 0)
     if laplacian is not None:
-        total += project(laplacian[None])[0][0]
-    return (out, total) if scale is None else (out * scale[None], total * scale)
+        projected, _, _ = project(laplacian[None])
+        out_laplacian += projected[0]
+    if scale is None:
+        return out_jacobian, out_laplacian
+    return out_jacobian * scale[None], out_laplacian * scale
 
 
-def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
-    known = {"jacobian", "unit", "inverse", "laplacian", "scale", "diagonal"}
-    return shapes.keys() <= known and shapes["unit"][1] <= 1024  # a block holds a row in its registers
+def _fits_cuda(shapes: Shapes) -> bool:
+    _, features = shapes["unit"]
+    return "gram" not in shapes and features <= _MAX_CUDA_FEATURES
 
 
-def _shapes(features: int) -> dict[str, Shape]:
-    rows = dict.fromkeys(["unit", "laplacian", "scale"], (3, features))
-    return rows | dict(jacobian=(5, 3, features), inverse=(3, 1), diagonal=(3, 5))
+def _shapes_to_check(features: int) -> Shapes:
+    slots, rows = 5, 3
+    shapes = dict.fromkeys(["unit", "laplacian", "scale"], (rows, features))
+    return dict(shapes, jacobian=(slots, rows, features), inverse=(rows, 1), diagonal=(rows, slots))
 
 
 def _op(name: str, centred: bool) -> Op:
@@ -60,7 +67,7 @@ def _op(name: str, centred: bool) -> Op:
         functools.partial(_reference, centred),
         accepts={"cpu": lambda shapes: "gram" not in shapes, "cuda": _fits_cuda},
         derivative=by_parts(dict(jacobian=1, unit=0, inverse=0, laplacian=0, scale=0, diagonal=0), (1, 0)),
-        checks=[_shapes(300), _shapes(45)],
+        checks=[_shapes_to_check(300), _shapes_to_check(45)],
     )
 
 

@@ -2,10 +2,10 @@
 
 template <class T>
 struct Projection {
-  T along, square;  // mean(y u) and mean(u u)
+  T along, square;  // These are mean(y u) and mean(u u).
 };
 
-// u = s (x - mean x), into a padded row.
+// Writes u = s (x - mean x) into a padded row.
 template <class T>
 FLAXLAP_INLINE Projection<T> Project(const T* x, const T* unit, T inverse, int64_t features, bool centred,
                                      T* u) {
@@ -18,7 +18,7 @@ FLAXLAP_INLINE Projection<T> Project(const T* x, const T* unit, T inverse, int64
   Vector<T> along = {}, square = {};
   ForVectors<T>(features, [&](int64_t i, auto part) FLAXLAP_INLINE_LAMBDA {
     Store(u + i, inverse * (Load(x + i, part) - mean));
-    const Vector<T> v = Load(u + i, part);  // with the lanes past the end zeroed
+    const Vector<T> v = Load(u + i, part);  // The lanes past the end are zero.
     along += Load(unit + i, part) * v;
     square += v * v;
   });

@@ -6,7 +6,7 @@
 
 namespace flaxlap::cuda::norm {
 
-constexpr int kPacks = 2;  // of a row, in each thread
+constexpr int kPacks = 2;  // Each thread holds so many packs of a row.
 constexpr int kMinThreads = 64, kMaxThreads = 256;
 
 // One thread's part of a row. Items past the row's end are zero.

@@ -3,16 +3,19 @@
 import jax
 import jax.numpy as jnp
 
-from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.runtime.op import Op, any_shape
 
 
 def reference(
     jacobian: jax.Array,  # [K, N, F]
-    table: jax.Array,  # [R, M], int32: the rows that make each result; one outside the N counts as zero
+    table: jax.Array,  # [R, M]
 ) -> tuple[jax.Array]:
-    """out[k, r, f] = sum_m jacobian[k, table[r, m], f]."""
+    """Computes out[k, r, f] = sum_m jacobian[k, table[r, m], f].
+
+    The table holds int32. An entry that lies outside the N rows picks a row of zeros.
+    """
     picked = jacobian.at[:, table].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     return (jnp.sum(picked, 2),)
 
 
-row_sums = Op("row_sums", ("jacobian", "table"), reference, accepts={"cpu": lambda shapes: True})
+row_sums = Op("row_sums", ("jacobian", "table"), reference, accepts={"cpu": any_shape})

@@ -1,4 +1,5 @@
-// Pointers into arrays with leading batch axes. Plain data, so that a GPU kernel can take them by value.
+// Pointers into arrays with leading batch axes. They are plain data, so that a GPU kernel can take them by
+// value.
 #ifndef FLAXLAP_KERNELS_BATCHED_H_
 #define FLAXLAP_KERNELS_BATCHED_H_
 
@@ -12,9 +13,9 @@
 
 namespace flaxlap {
 
-inline constexpr int kMaxBatchRank = 4;  // op.py sends deeper nests of vmap to XLA
+inline constexpr int kMaxBatchRank = 4;  // op.py sends deeper nests of vmap to XLA.
 
-inline constexpr int kAnyRank = -1;  // for a call that reads its buffers as flat arrays
+inline constexpr int kAnyRank = -1;  // A call with this rank reads its buffers as flat arrays.
 
 struct Batch {
   int rank = 0;
@@ -25,13 +26,13 @@ struct Batch {
 
 template <class T>
 struct Batched {
-  T* data = nullptr;  // null for an absent operand
+  T* data = nullptr;  // This is null for an absent operand.
   int64_t strides[kMaxBatchRank] = {};
-  bool shared = false;  // whether its "or 1" axis has size 1
+  bool shared = false;  // This tells whether the axis that Reader::OrOne marked has size 1.
 
   FLAXLAP_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
-  // The start of one sample, numbered in row-major order; null for an absent operand.
+  // Returns the start of one sample, numbered in row-major order, or null for an absent operand.
   FLAXLAP_HOST_DEVICE T* at(const Batch& batch, int64_t sample) const {
     if (data == nullptr) return nullptr;
     int64_t offset = 0;

@@ -48,7 +48,7 @@ class Reader {
     for (int axis = 0; axis < rank; ++axis) batch_.sizes[axis] = dims[axis];
   }
 
-  // An axis of the given size, or of size 1 if the operand is shared along it.
+  // Marks an axis that has the given size, or the size 1 if the operand is shared along it.
   static Size OrOne(int64_t& size) {
     Size result(size);
     result.or_one = true;
@@ -79,7 +79,7 @@ class Reader {
     return {};
   }
 
-  // For a call with any number of buffers: the elements of the next one, and how many there are.
+  // Returns the elements of the next buffer and their number. This serves a call with any number of buffers.
   template <class U>
   std::pair<U*, int64_t> NextOperand() {
     auto buffer = args_.get<ffi::AnyBuffer>(args_read_++);
@@ -171,7 +171,7 @@ class Reader {
   std::optional<std::string> problem_;
 };
 
-// Whether the call is in float64. Any dtype other than that and float32 then fails the reader's check.
+// Tells whether the call is in float64. Any dtype other than that and float32 then fails the reader's check.
 inline bool IsDouble(ffi::RemainingRets results) {
   auto first = results.get<ffi::AnyBuffer>(0);
   return first.has_value() && first.value()->element_type() == ffi::F64;

@@ -22,25 +22,25 @@ constexpr int kMaxThreads = sizeof(T) == 4 ? 288 : 256;
 // A thread computes two mirrored tiles of M = A^-1 J for one slot, so that tr(M M) needs no exchange.
 struct Plan {
   int size, tiles, pairs;
-  int stride;  // between rows in shared memory
-  int slots;   // taken at once
+  int stride;  // The distance between rows in shared memory.
+  int slots;   // A block takes so many slots at once.
   int slot_stride;
-  int copy_count;  // items in each copy from device memory
+  int copy_count;  // Each copy from device memory moves so many items.
 
   FLAXLAP_HOST_DEVICE int matrix() const { return size * stride; }
 };
 
 template <class T>
 struct Shared {
-  T* inverse;    // transposed: item (i, j) is at [j * stride + i]
+  T* inverse;    // It is transposed: item (i, j) is at [j * stride + i].
   T* jacobians;  // [slots, size, stride]
   T* pivot_row;
-  T* pivot_column;  // after the elimination: the combination that E subtracts
+  T* pivot_column;  // After the elimination, this is the combination that E subtracts.
   T *row_scales, *column_scales;
   T* traces;  // [slots, tiles]
   T* scratch;
   int* swaps;
-  int* is_reduced;  // whether E differs from the identity
+  int* is_reduced;  // This tells whether E differs from the identity.
 
   __device__ explicit Shared(const Plan& plan)
       : inverse(SharedMemory<T>()),
@@ -83,7 +83,7 @@ __device__ void FindScales(const Plan& plan, const Shared<T>& shared) {
   __syncthreads();
 }
 
-// The row, from `first` on, of the column's largest scaled item. One whole warp calls it.
+// Returns the row, from `first` on, of the column's largest scaled item. One whole warp calls it.
 template <class T>
 __device__ int FindPivot(const T* column, const T* row_scales, int first, int size) {
   T largest = -1;
@@ -198,7 +198,7 @@ struct Strip {
   __device__ T operator[](int i) const { return packs[i / kPack<T>][i % kPack<T>]; }
 };
 
-// Over the tile of M at (top, left): the sum of M_ij M_ji, and of its diagonal.
+// Sums M_ij M_ji, and the diagonal of M, over the tile at (top, left).
 template <class T>
 __device__ void MultiplyTiles(const Plan& plan, const T* inverse, const T* jacobian, int top, int left,
                               T& square, T& trace) {
@@ -282,7 +282,7 @@ __global__ void FLAXLAP_LAUNCH_BOUNDS(kMaxThreads<T>, sizeof(T) == 4 ? 3 : 2)
   if (call.laplacian) {
     const T* laplacian = call.laplacian.at(call.batch, sample) + matrix * items;
     for (int item = thread; item < items; item += blockDim.x) {
-      // An item of A^-1 = E (A E)^-1.
+      // This is an item of A^-1 = E (A E)^-1.
       const T* column = shared.inverse + item / plan.size * plan.stride;
       const int row = item % plan.size;
       total += (column[row] - shared.pivot_column[row] * column[plan.size - 1]) * laplacian[item];
@@ -303,7 +303,7 @@ ffi::Error Run(const SlogdetCall<T>& call, const Device& device) {
   // Small matrices spend longer on the inverse, which only more blocks can overlap.
   const int most_threads = plan.pairs < 32 ? 64 : kMaxThreads<T> / device.lanes * device.lanes;
   for (plan.slots = std::min<int64_t>(call.slots, most_threads / plan.pairs); plan.slots > 0; --plan.slots) {
-    // The eight threads that load together then meet different banks.
+    // With this stride, the eight threads that load together meet different banks.
     const int skew = plan.slots % 2 ? plan.slots : plan.slots < 6 ? 8 / plan.slots : 1;
     plan.slot_stride = RoundUp(plan.matrix(), 8 * kPack<T>) + skew % 8 * kPack<T>;
     if (Shared<T>::Bytes(plan) <= device.shared_bytes) break;

@@ -27,7 +27,7 @@ struct Call {
   }
 };
 
-// kTile items of a row, and zeros past its end.
+// Reads kTile items of a row, with zeros past its end.
 template <class T, bool kWhole>
 struct Strip {
   Pack<T> packs[kTile / kPack<T>];

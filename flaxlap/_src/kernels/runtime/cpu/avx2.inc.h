@@ -1,7 +1,7 @@
 // What is particular to AVX2 with FMA.
 
 constexpr int kVectorBytes = 32;
-constexpr int kTileVectors = 2;  // 12 of the 16 registers hold sums
+constexpr int kTileVectors = 2;  // With this, 12 of the 16 registers hold sums.
 
 FLAXLAP_INLINE __m256i FirstWords(int count) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));

@@ -2,7 +2,7 @@
 // AVX2.
 
 constexpr int kVectorBytes = 64;
-constexpr int kTileVectors = 4;  // 24 of the 32 registers hold sums
+constexpr int kTileVectors = 4;  // With this, 24 of the 32 registers hold sums.
 
 #ifdef FLAXLAP_EMULATE_AVX512
 #include "flaxlap/_src/kernels/runtime/cpu/lane_by_lane.inc.h"

@@ -15,15 +15,15 @@ namespace flaxlap::cpu {
 struct Work {
   int64_t tasks;
   double cost;
-  int64_t grain = 1;  // a thread takes a multiple of this many at once
+  int64_t grain = 1;  // A thread takes a multiple of this many tasks at once.
 
   int64_t Threads(int64_t available) const {
-    constexpr double kCostPerThread = 1 << 20;  // below this, waking a thread takes longer than the work
+    constexpr double kCostPerThread = 1 << 20;  // Below this, waking a thread takes longer than the work.
     return std::clamp<double>(tasks * cost / kCostPerThread, 1, std::min(tasks, available));
   }
 };
 
-// An op may overload this, to work on what all its tasks have left.
+// This runs once after all tasks. An op may overload it, to combine what they have computed.
 template <class Call>
 void Finish(const Call&) {}
 

@@ -4,15 +4,15 @@ template <class T>
 struct Math {
   using V = Vector<T>;
   using I = Bits<T>;
-  using U = Vector<std::make_unsigned_t<Word<T>>>;  // wraps around on the bits of a NaN
+  using U = Vector<std::make_unsigned_t<Word<T>>>;  // This may wrap around, as on the bits of a NaN.
   static constexpr bool kSingle = sizeof(T) == 4;
   static constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
   static constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
   static constexpr T kInfinity = std::numeric_limits<T>::infinity();
   static constexpr Word<T> kSignBit = std::numeric_limits<Word<T>>::min();
-  // Adding it rounds to a whole number, which then stands in the low bits.
+  // Adding this rounds to a whole number, which then stands in the low bits.
   static constexpr T kRounder = T(3) * (Word<T>{1} << (kMantissa - 1));
-  // Constants in parts, of which all but the last have exact products with the whole numbers that occur.
+  // These constants are sums of parts. All but the last have exact products with the integers that occur.
   static constexpr T kLog2[] = {kSingle ? 0x1.62ep-1 : 0x1.62e42ffp-1,
                                 T(kSingle ? 0x1.0bfbe8e7bcd5ep-15 : -0x1.718432a1b0e26p-35)};
   static constexpr T kHalfPi[] = {
@@ -20,7 +20,7 @@ struct Math {
       kSingle ? 0x1.444p-24 : 0x1.3198a2ep-69, T(kSingle ? 0x1.68c234c4c6629p-39 : 0x1.b839a252049c1p-104)};
 
   static FLAXLAP_INLINE V All(T x) { return x - V{}; }
-  // NaN passes through.
+  // A NaN stays as it is.
   static FLAXLAP_INLINE V Clamp(V x, T low, T high) {
     x = All(low) > x ? All(low) : x;
     return All(high) < x ? All(high) : x;
@@ -37,7 +37,7 @@ struct Math {
   static constexpr double ErfTerm(int k) {
     return 1.1283791670955126 * Alternating(k) / (Factorial(k) * (2 * k + 1));
   }
-  // (1 + 2 x) exp(x^2) erfc(x) in u = (x - 3) / (x + 3), interpolated at the Chebyshev points.
+  // These terms interpolate (1 + 2 x) exp(x^2) erfc(x) at the Chebyshev points of u = (x - 3) / (x + 3).
   static constexpr double ErfcTerm(int k) {
     constexpr double kShort[] = {1.25300806,    -0.135620214,    -0.0475622517,  0.129627175,
                                  -0.119274519,  0.0684107595,    -0.0237656922,  0.00228495215,
@@ -52,7 +52,7 @@ struct Math {
     return kSingle ? kShort[k] : kLong[k];
   }
 
-  // The sum of Term(k) x^k over the first kCount terms.
+  // Returns the sum of Term(k) x^k over the first kCount terms.
   template <double (*Term)(int), int kCount, int k = 0>
   static FLAXLAP_INLINE V Series(V x) {
     constexpr T kTerm = Term(k);
@@ -77,7 +77,7 @@ struct Math {
     return (q + 1) * PowerOfTwo(n >> 1) * PowerOfTwo(n - (n >> 1));
   }
 
-  // (exp(x) - 1) / 2, for x within the range of exp.
+  // Returns (exp(x) - 1) / 2, for x within the range of exp.
   static FLAXLAP_INLINE V HalfExpm1(V x) {
     I n;
     const V q = ReducedExp(x, n), half = PowerOfTwo((I)((U)n - 1));
@@ -99,7 +99,7 @@ struct Math {
   static FLAXLAP_INLINE V Log(V x) {
     const I subnormal = x < std::numeric_limits<T>::min();
     const I bits = (I)Abs<T>(subnormal ? x * T(0x1p60) : x);
-    // x = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)
+    // This writes x as 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
     const I n = (bits - (I)All(0.7071067811865476)) >> kMantissa;
     const V f = (V)((U)bits - ((U)n << kMantissa)) - 1;
     const V whole = (V)(n - (subnormal & 60) + (I)All(kRounder)) - kRounder;
@@ -114,7 +114,7 @@ struct Math {
     return Abs<T>(y) < 40 ? y + (x - (u - 1)) / u : y;
   }
 
-  // sin(x + kQuarters pi / 2), for |x| up to kLargestAngle.
+  // Sine returns sin(x + kQuarters pi / 2), for |x| up to kLargestAngle.
   static constexpr T kLargestAngle = kSingle ? 0x1p13 : 0x1p20;
   template <int kQuarters>
   static FLAXLAP_INLINE V Sine(V x) {

@@ -2,7 +2,7 @@
 
 inline int64_t MultiplyAdd(int64_t steps) {
   constexpr int kChains = 12;
-  volatile float unknown = 0.5f;  // so that the compiler must do the work
+  volatile float unknown = 0.5f;  // The compiler cannot know this, so it must do the work.
   Vector<float> sums[kChains];
   const Vector<float> factor = unknown - Vector<float>{};
   for (Vector<float>& sum : sums) sum = unknown - Vector<float>{};

@@ -1,4 +1,4 @@
-// For any processor: 16-byte vectors.
+// The portable code has vectors of 16 bytes, which the compiler can build on any processor.
 
 constexpr int kVectorBytes = 16;
 constexpr int kTileVectors = 2;

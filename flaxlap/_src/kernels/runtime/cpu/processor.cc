@@ -48,7 +48,8 @@ void PreferHugePages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes
 
 }  // namespace flaxlap::cpu
 
-// For tests: allows nothing above portable (0), AVX2 (1) or AVX-512 (2), and returns the one now in use.
+// The tests call this to allow nothing above portable code (0), AVX2 (1) or AVX-512 (2). It returns the
+// instruction set that is now in use.
 extern "C" __attribute__((visibility("default"))) int flaxlap_limit_instruction_set(int highest) {
   flaxlap::cpu::highest_allowed = highest;
   return flaxlap::cpu::ChosenInstructionSet();

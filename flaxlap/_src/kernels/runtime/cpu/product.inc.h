@@ -3,9 +3,9 @@
 inline constexpr int kTileRows = 6;
 
 template <class T>
-inline constexpr int kPanel = kTileVectors * kLanes<T>;  // the columns of a full tile
+inline constexpr int kPanel = kTileVectors * kLanes<T>;  // A full tile has so many columns.
 
-// The address is only a hint, and may lie past the array.
+// Starts to fetch one panel of a line. The address is only a hint, and may lie past the array.
 template <class T>
 FLAXLAP_INLINE void PrefetchPanel(const T* line, int64_t offset) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(line) + offset * sizeof(T);
@@ -17,7 +17,8 @@ template <class T, int kRows, int kVectors>
 struct Tile {
   Vector<T> sums[kRows][kVectors] = {};
 
-  // sums += a[0:kRows][start:stop] b[start:stop]. The rows of `a` lie anywhere.
+  // Adds the product of the columns from `start` to `stop` of `a` with those rows of `b`. The rows of `a`
+  // may lie anywhere.
   FLAXLAP_INLINE void Add(const T* const* a, const T* b, int64_t b_stride, int64_t start, int64_t stop) {
     const T* rows[kRows];
     FLAXLAP_UNROLL for (int m = 0; m < kRows; ++m) rows[m] = a[m];
@@ -41,7 +42,7 @@ struct Tile {
     }
   }
 
-  // to[row][column:column + columns] = sums. Only the last vector of a row can be partial.
+  // Writes so many `columns` into each row, from `column` on. Only the last vector can be partial.
   FLAXLAP_INLINE void Write(T* const* to, int64_t column, int64_t columns) {
     constexpr int kLast = (kVectors - 1) * kLanes<T>;
     const Part last{static_cast<int>(std::min<int64_t>(columns - kLast, kLanes<T>))};
@@ -87,7 +88,7 @@ struct Factors {
   const T* b;
 };
 
-// c = scale (the sum of the products), or c += that. c is laid out as b is.
+// Sets `c` to `scale` times the sum of the products, or adds that to it. It is laid out as `b` is.
 template <class T, size_t kCount>
 void Multiply(const Factors<T> (&products)[kCount], T* c, int64_t rows, int64_t depth, int64_t columns,
               T scale, bool accumulate) {

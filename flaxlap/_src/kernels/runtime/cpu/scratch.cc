@@ -34,7 +34,7 @@ char* Scratch::Reserve(size_t bytes) {
 
 Scratch::~Scratch() {
 #ifdef __SANITIZE_ADDRESS__
-  Release();  // so that each call gets exactly what it asked for
+  Release();  // Each call then gets exactly what it asked for, and the sanitizer sees any overrun.
 #endif
   if (capacity > kMostKept) Release();
 }

@@ -21,7 +21,8 @@ FLAXLAP_INLINE Vector<T> Abs(Vector<T> v) {
   return (Vector<T>)((Bits<T>)v & std::numeric_limits<Word<T>>::max());
 }
 
-// How many lanes of a vector are real: all, or the first few at the end of a row. The rest load as zero.
+// These say which lanes of a vector hold data: all, or the first few at the end of a row. The rest load as
+// zero.
 struct Whole {};
 struct Part {
   int lanes;
@@ -49,7 +50,7 @@ FLAXLAP_INLINE void Store(T* to, Vector<T> v, Part part) {
   StorePart(to, v, part.lanes);
 }
 
-// Booleans as ones and zeros.
+// Loads booleans as ones and zeros.
 template <class T>
 FLAXLAP_INLINE Vector<T> LoadFlags(const bool* from, Part part) {
   T flags[kLanes<T>] = {};

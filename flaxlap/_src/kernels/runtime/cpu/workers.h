@@ -46,7 +46,7 @@ class Shares {
 
   int64_t size() const { return shares_.size(); }
 
-  // Empty once the share is used up.
+  // Takes the next tasks of a share. The range is empty once the share is used up.
   Range Claim(int64_t number) {
     Share& share = shares_[number];
     const int64_t start = std::min(share.next.fetch_add(step_, std::memory_order_relaxed), share.stop);
@@ -93,7 +93,7 @@ class Tasks {
   bool started_ = false;
 };
 
-// Where a row of `size` elements starts; null for an absent operand.
+// Returns where a row of `size` elements starts, or null for an absent operand.
 template <class T>
 FLAXLAP_INLINE T* RowOf(const Batched<T>& array, const Batch& batch, int64_t sample, int64_t row,
                         int64_t size) {
@@ -107,7 +107,7 @@ class Scratch {
  public:
   ~Scratch();
 
-  // Arrays of the given sizes. Call it once.
+  // Returns arrays of the given sizes. It may be called only once.
   template <class T, class... Sizes>
   std::array<T*, sizeof...(Sizes)> Take(Sizes... sizes) {
     char* next = Reserve((Rounded(sizes * sizeof(T)) + ...));
@@ -119,10 +119,11 @@ class Scratch {
   static char* Reserve(size_t bytes);
 };
 
-// 0 for portable code, 1 for AVX2 and 2 for AVX-512.
+// Returns 0 for portable code, 1 for AVX2 and 2 for AVX-512.
 int ChosenInstructionSet();
 
-// A core takes the same share in each call, so it finds in its own cache what the last kernel wrote.
+// Returns the share of the tasks with which this thread starts. A core takes the same share in each call, so
+// it finds in its own cache what the last kernel wrote.
 int64_t OwnShare();
 
 // Asks the system to back a large array with huge pages. This is only a hint, and changes no contents.

@@ -6,7 +6,7 @@
 
 namespace flaxlap::cuda {
 
-// The block's shared memory, whose size is given at launch.
+// Returns the block's shared memory, whose size is given at launch.
 template <class T>
 __device__ __forceinline__ T* SharedMemory() {
 #if defined(__CUDACC__) || defined(__HIP__)
@@ -17,7 +17,7 @@ __device__ __forceinline__ T* SharedMemory() {
 #endif
 }
 
-// The sum over the lanes whose numbers differ only in `bits`. The whole warp must call it.
+// Sums over the lanes whose numbers differ only in `bits`. The whole warp must call it.
 template <class T>
 __device__ __forceinline__ T SumOverLanes(T x, int bits) {
 #pragma unroll
@@ -27,8 +27,8 @@ __device__ __forceinline__ T SumOverLanes(T x, int bits) {
   return x;
 }
 
-// The sum over each run of `group` threads: a power of two, or the whole block. The whole block must call
-// it. `scratch` has an item for each warp.
+// Sums over each run of `group` threads, which is a power of two, or the whole block. The whole block must
+// call it. `scratch` has an item for each warp.
 template <class T>
 __device__ __forceinline__ T SumOverGroup(T x, int group, T* scratch) {
   x = SumOverLanes(x, group < Lanes() ? group - 1 : Lanes() - 1);

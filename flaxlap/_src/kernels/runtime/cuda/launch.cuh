@@ -11,7 +11,7 @@
 
 namespace flaxlap::cuda {
 
-// What every NVIDIA device from sm_80 on gives a block. Staying within it makes one plan fit them all.
+// Every NVIDIA device from sm_80 on gives a block this much shared memory, so one plan fits them all.
 inline constexpr int kMaxSharedBytes = 99 * 1024;
 
 // Where a call runs.
@@ -48,7 +48,7 @@ ffi::Error Launch(void (*kernel)(Args...), Grid grid, const Device& device, Args
                        device.stream, args...));
 }
 
-// For a shape that the op's `accepts` declines.
+// Returns the error for a shape that the op's `accepts` should have declined.
 inline ffi::Error TooLarge(const char* what) {
   return ffi::Error::InvalidArgument(std::string("flaxlap: too many ") + what +
                                      " for this GPU's kernel. kernels=\"xla\" runs without it.");

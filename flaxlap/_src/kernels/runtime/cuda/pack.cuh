@@ -30,7 +30,7 @@ FLAXLAP_HOST_DEVICE constexpr Int RoundUp(Int a, int multiple) {
   return CeilDiv(a, multiple) * multiple;
 }
 
-// Whether every row of these arrays is a whole number of aligned packs.
+// Tells whether every row of these arrays is a whole number of aligned packs.
 template <class T, class... Arrays>
 bool HasWholePacks(int64_t row_length, const Arrays&... arrays) {
   return row_length % kPack<T> == 0 && (... && (reinterpret_cast<uintptr_t>(arrays.data) % 16 == 0));
@@ -41,7 +41,7 @@ __device__ __forceinline__ Pack<T> LoadAligned(const T* from) {
   return *reinterpret_cast<const Pack<T>*>(from);
 }
 
-// The first `count` items, then zeros. With kWhole, a positive count means a whole aligned pack.
+// Loads the first `count` items, then zeros. With kWhole, a positive count means a whole aligned pack.
 template <bool kWhole, class T>
 __device__ __forceinline__ Pack<T> Load(const T* from, int count) {
   Pack<T> pack = {};

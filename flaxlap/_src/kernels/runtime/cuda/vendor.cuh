@@ -5,7 +5,7 @@
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
 #define FLAXLAP_GPU(name) hip##name
-// AMD's second bound counts waves, not blocks.
+// On AMD the second launch bound counts waves and not blocks, so it is left out.
 #define FLAXLAP_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
 #else
 #include <cuda_pipeline_primitives.h>
@@ -26,7 +26,7 @@ namespace flaxlap::cuda {
 using Status = FLAXLAP_GPU(Error_t);
 using Stream = FLAXLAP_GPU(Stream_t);
 
-inline constexpr int kFewestLanes = 32;  // in a warp; some AMD devices have 64
+inline constexpr int kFewestLanes = 32;  // A warp has so many lanes, or 64 on some AMD devices.
 
 #ifdef __HIP__
 
@@ -71,13 +71,13 @@ inline constexpr auto kSharedBytesAttribute = cudaDevAttrMaxSharedMemoryPerBlock
 
 __device__ __forceinline__ int Lanes() {
 #ifdef __CUDACC__
-  return 32;  // a constant, where warpSize is not
+  return 32;  // Unlike warpSize, this is a constant.
 #else
   return warpSize;
 #endif
 }
 
-// The x of the lane whose number differs in `bits`. The whole warp must call it.
+// Returns the x of the lane whose number differs in `bits`. The whole warp must call it.
 template <class T>
 __device__ __forceinline__ T FromOtherLane(T x, int bits) {
   return __shfl_xor_sync(0xffffffff, x, bits);
@@ -100,7 +100,7 @@ template <class... Args>
 Status Start(void (*kernel)(Args...), unsigned blocks, int threads, int shared_bytes, int most_shared_bytes,
              Stream stream, Args... args) {
   if (shared_bytes > 48 * 1024) {
-    // Always the same value, so that concurrent launches cannot lower each other's limit.
+    // The limit is always the same value, so that concurrent launches cannot lower each other's limit.
     const Status status =
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes);
     if (status != cudaSuccess) return status;
