@@ -42,7 +42,7 @@ MAX_STACKED_ROWS = 16  # directions that each get a formula of their own, where 
 MAX_NETWORK_VECTORS = 2  # in each array of a network that runs as one kernel, whose program has code for each
 MAX_NETWORK_ROWS = 256  # its directions
 MAX_NETWORK_ROWS_OF_FULL_METRIC = 16  # the same where W is applied as elementwise code
-MIN_NETWORK_POINTS = 8  # of a network that treats many points alike; fewer would not fill a tile
+MIN_NETWORK_POINTS = 16  # of a network that treats many points alike; fewer would leave its tiles short
 MAX_SLOTS_OF_MANY_POINTS = 16  # for each point; with more, the layers' values take little of the time
 MAX_WEIGHTS_OF_MANY_POINTS = 1 << 17  # of such a network, since each thread keeps them all in its cache
 

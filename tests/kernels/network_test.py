@@ -111,9 +111,9 @@ def mixing(mix):
 
 # name -> (a network of x[points, 3], the number of points, W's diagonal, whether it is one kernel)
 ON_POINTS = {
-    "residual": (residual_on_points, 11, None, True),
-    "weighted": (residual_on_points, 11, np.linspace(-1, 2, 33).reshape(11, 3), True),
-    "mapped": (on_each_point(lambda p, x: jax.nn.relu(jnp.sin(x @ p[0]) @ p[1]) ** 3 @ p[2]), 9, None, True),
+    "residual": (residual_on_points, 17, None, True),
+    "weighted": (residual_on_points, 17, np.linspace(-1, 2, 51).reshape(17, 3), True),
+    "mapped": (on_each_point(lambda p, x: jax.nn.relu(jnp.sin(x @ p[0]) @ p[1]) ** 3 @ p[2]), 16, None, True),
     "square": (mixing(lambda p, h: h @ p[1]), WIDTH, None, True),
     "transposed": (mixing(lambda p, h: h * h.T), WIDTH, None, False),
     "reversed": (mixing(lambda p, h: h[::-1]), WIDTH, None, False),

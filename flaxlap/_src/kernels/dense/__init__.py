@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from flaxlap._src.algebra.jet import add
 from flaxlap._src.algebra.precision import FULL, matrix_product
 from flaxlap._src.kernels import elementwise
 from flaxlap._src.kernels.dense import tpu
 from flaxlap._src.kernels.fused.gradients import by_parts
-from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.runtime.op import Op, Shapes
 
 
 def _compose(
@@ -26,8 +27,13 @@ def _compose(
     residual: jax.Array | None = None,  # [K, R, O], added to the resulting Jacobian
     residual_scale: jax.Array | None = None,  # [], multiplies it
     precision: jax.lax.PrecisionLike = FULL,
-    **activation: Any,  # the other operands of the elementwise op; none for a bare product
+    **activation: Any,
 ) -> tuple[jax.Array, ...]:
+    """Returns the Jacobian [K, R, O] and the Laplacian [R, O] of a layer.
+
+    `activation` has the other operands of the elementwise op, which `activate` computes. A bare product has
+    none of them.
+    """
     times = functools.partial(matrix_product, precision=precision)
     if side_jacobian is None or side_kernel is None:
         out = times(jacobian, kernel)
@@ -36,16 +42,18 @@ def _compose(
         out = times(jnp.concatenate([jacobian, side_jacobian], -1), jnp.concatenate([kernel, side_kernel]))
     else:
         out = times(jacobian, kernel) + times(side_jacobian, side_kernel)
-    total = laplacian_offset
+    out_laplacian = laplacian_offset
     if laplacian is not None:
-        total = times(laplacian, kernel) if total is None else total + times(laplacian, kernel)
+        out_laplacian = add(laplacian_offset, times(laplacian, kernel))
     if activation:
-        out, total = activate(jacobian=out, laplacian=total, offset=jacobian_offset, **activation)
+        out, out_laplacian = activate(
+            jacobian=out, laplacian=out_laplacian, offset=jacobian_offset, **activation
+        )
     elif jacobian_offset is not None:
         out += jacobian_offset
     if residual is not None:
         out += residual if residual_scale is None else residual_scale * residual
-    return out, jnp.zeros_like(out[0]) if total is None else total
+    return out, jnp.zeros_like(out[0]) if out_laplacian is None else out_laplacian
 
 
 def _with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
@@ -57,6 +65,17 @@ def _with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, 
     return _compose(functools.partial(elementwise.with_residual, residual), **operands)
 
 
+def _has_several_columns(shapes: Shapes) -> bool:
+    """A single column would leave all but one lane of the CPU's vectors idle."""
+    _, columns = shapes["kernel"]
+    return columns > 1
+
+
+def _product(rows: jax.Array, kernel: jax.Array, precision: jax.lax.PrecisionLike = FULL) -> tuple[jax.Array]:
+    """Computes rows[R, F] @ kernel[F, O]."""
+    return (matrix_product(rows, kernel, precision),)
+
+
 dense = Op(
     "dense",
     (
@@ -66,8 +85,7 @@ dense = Op(
     ),
     functools.partial(_compose, elementwise.reference),
     composition=_with_elementwise_kernel,
-    # A single output column leaves all but one vector lane idle.
-    accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1, "tpu": tpu.fits},
+    accepts={"cpu": _has_several_columns, "tpu": tpu.fits},
     on_tpu=tpu.run,
     derivative=by_parts(
         elementwise.ROW_AXES | dict(side_jacobian=1, jacobian_offset=1, laplacian_offset=0, residual=1),
@@ -75,11 +93,11 @@ dense = Op(
     ),
 )
 
-# rows[R, F] @ kernel[F, O]. XLA's CPU product is several times slower on the few rows of a chunk.
+# XLA's own product on a CPU is several times slower on the few rows of a chunk.
 product = Op(
     "product",
     ("rows", "kernel"),
-    lambda rows, kernel, precision=FULL: (matrix_product(rows, kernel, precision),),
-    accepts={"cpu": lambda shapes: shapes["kernel"][1] > 1},
+    _product,
+    accepts={"cpu": _has_several_columns},
     derivative=by_parts(dict(rows=0), (0,)),
 )

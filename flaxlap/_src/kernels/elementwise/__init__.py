@@ -1,16 +1,19 @@
 """The jet of an elementwise function g: one pass scales J and sums its squares."""
 
-from collections.abc import Mapping
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from flaxlap._src.algebra.support import Shape
 from flaxlap._src.kernels.fused.gradients import by_parts
-from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.runtime.op import Op, Shapes
 from flaxlap._src.kernels.runtime.sums import summed_beside
 from flaxlap._src.kernels.runtime.weights import lowered
 
+# A Gram matrix of more slots makes a matrix product, which is left to cuBLAS.
+_MAX_CUDA_GRAM = 16
+
+# The op treats each row on its own. This gives the axis of the rows in each operand.
 ROW_AXES = dict(jacobian=1, first=0, second=0, laplacian=0, keep=0, diagonal=0, gram=0, offset=1, prescale=0)
 
 
@@ -82,15 +85,23 @@ def with_residual(
     return result, _kept(_laplacian(first, second, laplacian, square), keep)
 
 
-def _fits_cuda(shapes: Mapping[str, Shape]) -> bool:
-    known = {"jacobian", "first", "second", "laplacian", "keep", "diagonal", "gram", "offset"}
-    # A gram of more slots is a matrix product, which is left to cuBLAS.
-    return shapes.keys() <= known and ("gram" not in shapes or shapes["jacobian"][0] <= 16)
+def _fits_cuda(shapes: Shapes) -> bool:
+    slots, _, _ = shapes["jacobian"]
+    if "gram" in shapes and slots > _MAX_CUDA_GRAM:
+        return False
+    return "prescale" not in shapes
 
 
-def _shapes(features: int, **more: Shape) -> dict[str, Shape]:
-    rows = dict.fromkeys(["first", "second", "laplacian", "keep"], (5, features))
-    return rows | dict(jacobian=(11, 5, features), **more)
+def _shapes_to_check(features: int, **optional: Shape) -> Shapes:
+    """Returns shapes with 11 slots and 5 rows, which the `optional` operands must match."""
+    shapes = dict.fromkeys(["first", "second", "laplacian", "keep"], (5, features))
+    return dict(shapes, jacobian=(11, 5, features), **optional)
+
+
+def _admissible(name: str, x: np.ndarray) -> np.ndarray:
+    if name == "keep":
+        return x > -1
+    return x + x.mT if name == "gram" else x
 
 
 elementwise = Op(
@@ -99,6 +110,10 @@ elementwise = Op(
     reference,
     accepts={"cpu": lambda shapes: "offset" not in shapes, "cuda": _fits_cuda},
     derivative=by_parts(ROW_AXES, (1, 0)),
-    checks=[_shapes(36, diagonal=(5, 11)), _shapes(36, offset=(11, 1, 36)), _shapes(7, gram=(5, 11, 11))],
-    admissible=lambda name, x: x > -1 if name == "keep" else x + x.mT if name == "gram" else x,
+    checks=[
+        _shapes_to_check(36, diagonal=(5, 11)),
+        _shapes_to_check(36, offset=(11, 1, 36)),
+        _shapes_to_check(7, gram=(5, 11, 11)),
+    ],
+    admissible=_admissible,
 )

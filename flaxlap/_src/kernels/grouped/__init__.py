@@ -4,14 +4,14 @@ import jax
 
 from flaxlap._src.algebra.contract import contract
 from flaxlap._src.algebra.precision import FULL
-from flaxlap._src.kernels.runtime.op import Op
+from flaxlap._src.kernels.runtime.op import Op, any_shape
 
 
 def reference(
     jacobian: jax.Array, kernel: jax.Array, precision: jax.lax.PrecisionLike = FULL
 ) -> tuple[jax.Array]:
-    """out[k, g, o] = sum_f jacobian[k, g, f] kernel[g, f, o]."""
+    """Computes out[k, g, o] = sum_f jacobian[k, g, f] kernel[g, f, o]."""
     return (contract(jacobian, "kgf", kernel, "gfo", "kgo", jacobian.dtype, precision),)
 
 
-grouped = Op("grouped", ("jacobian", "kernel"), reference, accepts={"cpu": lambda shapes: True})
+grouped = Op("grouped", ("jacobian", "kernel"), reference, accepts={"cpu": any_shape})

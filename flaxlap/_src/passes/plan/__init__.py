@@ -26,5 +26,5 @@ def plan(graph: Graph, restart_below: float, for_accelerator: bool = False) -> G
     graph = graph.rewritten(chains.match_picked)
     for match in dense.MATCHERS:
         graph = graph.rewritten(match)
-    graph = networks.grouped(graph)
+    graph = networks.grouped(graph, for_accelerator)
     return row_blocks.grouped(graph) if for_accelerator else graph

@@ -130,6 +130,7 @@ def _grouped(graph: Graph, points_of: _PointsOf) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(nodes))
 
 
-def grouped(graph: Graph) -> Graph:
+def grouped(graph: Graph, for_accelerator: bool) -> Graph:
     graph = _grouped(graph, _one_point)
-    return _grouped(graph, _many_points)
+    # Only the CPU's kernel gains anything from a network of many points.
+    return graph if for_accelerator else _grouped(graph, _many_points)
