@@ -231,6 +231,15 @@ def test_a_bias_joins_its_kernel_only_if_one_index_picks_both():
     assert kinds(lambda index: 1 - index) == ["scale_and_shift", "dense"]
 
 
+def test_rows_with_biases_of_their_own_leave_both_diagonal():
+    def fn(p, x):
+        top, bottom = jnp.split(jnp.stack([x, x**2]) @ p["w"], 2)
+        return jnp.tanh(top + p["a"]) * (bottom + p["b"])
+
+    found = blocks(dict(a=normal(6), b=normal(6), w=normal(4, 6)), X, fn=fn)
+    assert " ".join(found.values()) == "scale_and_shift scale_and_shift dense"
+
+
 def test_paths_that_print_alike_are_told_apart():
     params = {"a/b": jnp.array(2.0), "a": {"b": jnp.array(3.0)}}
     step, _ = preconditioned(lambda p, x: p["a/b"] * p["a"]["b"] * x, params, jnp.ones(1), params)

@@ -16,7 +16,11 @@ _EXPANDING = ("broadcast_in_dim", "iota")
 
 
 def _has_real_effects(node: Node) -> bool:
-    return bool(versions.real_effects(node.source.equation.effects))
+    return node.has_effects and bool(versions.real_effects(node.source.equation.effects))
+
+
+def _makes_reference(node: Node) -> bool:
+    return any(versions.is_mutable(y.aval) for y in node.results)
 
 
 def _nodes_in_loop(graph: Graph, sample: Sequence[Value]) -> list[Node]:
@@ -29,8 +33,7 @@ def _nodes_in_loop(graph: Graph, sample: Sequence[Value]) -> list[Node]:
     for node in graph.nodes:
         has_effects = _has_real_effects(node)
         reads_sample = not per_sample.isdisjoint(node.operands)
-        makes_reference = any(versions.is_mutable(y.aval) for y in node.results)
-        if reads_sample or makes_reference or (has_effects and has_effect_in_loop):
+        if reads_sample or _makes_reference(node) or (has_effects and has_effect_in_loop):
             in_loop.append(node)
             per_sample.update(node.results)
             has_effect_in_loop = has_effect_in_loop or has_effects
@@ -83,14 +86,14 @@ class SampleProgram:
         self._in_loop = _nodes_in_loop(graph, sample)
         in_loop = set(self._in_loop)
         once = tuple(node for node in graph.nodes if node not in in_loop)
-        each = tuple(node for node in graph.nodes if node in in_loop or node.name in _EXPANDING)
+        each = tuple(node for node in graph.nodes if node in in_loop or node.op.name in _EXPANDING)
 
         read_in_loop = set(graph.outputs)
         for node in each:
             read_in_loop.update(node.operands)
         available = list(shared)
         for node in once:
-            if node.name not in _EXPANDING:
+            if node.op.name not in _EXPANDING:
                 available += node.results
         prepared = tuple(x for x in available if x in read_in_loop)
         self._once = Graph(shared, graph.constants, once, prepared, ())

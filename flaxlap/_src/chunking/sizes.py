@@ -31,21 +31,26 @@ def _footprints(eqns: Sequence[versions.Equation], outputs: Sequence[versions.At
     """Returns the footprint of each equation, at any depth."""
     last_reader = {}
     for position, eqn in enumerate(eqns):
-        last_reader.update(dict.fromkeys(programs.variables(eqn.invars), position))
+        for var in programs.variables(eqn.invars):
+            last_reader[var] = position
     last_reader.update(dict.fromkeys(programs.variables(outputs), len(eqns)))
 
     footprints = []
-    alive: dict[versions.Atom, int] = {}
+    alive = 0
+    freed_after = [0] * (len(eqns) + 1)
     for position, eqn in enumerate(eqns):
-        made = {var: programs.size_in_bytes(var.aval) for var in eqn.outvars}
-        alive |= made
-        alive_bytes = sum(alive.values())
+        made = 0
+        for var in eqn.outvars:
+            size = programs.size_in_bytes(var.aval)
+            made += size
+            freed_after[last_reader.get(var, position)] += size
+        alive += made
         for body in versions.sub_jaxprs(eqn):
             for inner in _footprints(body.jaxpr.eqns, body.jaxpr.outvars):
-                footprints.append(inner._replace(alive=alive_bytes + inner.alive))
+                footprints.append(_Footprint(inner.made, alive + inner.alive, inner.saved))
         saved = eqn.params["site"].op.saved_bytes if eqn.primitive is kernel_p else 0
-        footprints.append(_Footprint(sum(made.values()), alive_bytes, saved))
-        alive = {var: size for var, size in alive.items() if last_reader.get(var, -1) > position}
+        footprints.append(_Footprint(made, alive, saved))
+        alive -= freed_after[position]
     return footprints
 
 

@@ -168,16 +168,17 @@ class Builder:
 
 
 class Transcriber(Builder):
-    """Makes one node of each equation. No value varies, so nothing is inlined or merged."""
+    """Makes one node of each equation. It inlines, merges and folds nothing."""
 
     def literal(self, atom: Literal) -> Value:
         value = super().literal(atom)
         self.constants[value] = atom.val  # A Python number has a weak type, which an array would lose.
         return value
 
-    def make_node(self, source: Source, operands: tuple[Value, ...]) -> Node:
+    def add(self, source: Source, operands: Sequence[Value]) -> Sequence[Value]:
         results = tuple(Value(var.aval) for var in source.equation.outvars)
-        return _node_of_equation(source, operands, results)
+        self.nodes.append(_node_of_equation(source, tuple(operands), results))
+        return results
 
 
 def as_written(jaxpr: versions.Jaxpr) -> Graph:

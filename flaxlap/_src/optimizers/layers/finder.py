@@ -53,10 +53,12 @@ def _layer_of(graph: ModelGraph, kernel: int, candidates: Sequence[Candidate]) -
 
     for chooser in sorted(candidates, key=most_telling_first):
         block = blocks.block_of(chooser.product, chooser.view, kernel)
-        if block is None or uses.use_of(graph, block, chooser) is None:
+        if block is None:
             continue
         fitted = [uses.use_of(graph, block, candidate) for candidate in candidates]
         layer_uses = [use for use in fitted if use]
+        if not any(use.product is chooser.product for use in layer_uses):
+            continue
         return Layer(dataclasses.replace(block, bias=_common_bias(graph, block, layer_uses)), layer_uses)
     return None
 
@@ -87,6 +89,8 @@ def _derivatives_outside(graph: ModelGraph, layers: Sequence[Layer]) -> dict[Val
                 in_rows[use.bias.node, use.bias.position] = 1 << layer.block.bias
 
     def passes_on(node: Node, result: Value, operands: list[Bits]) -> Bits:
+        if not any(operands):
+            return 0
         is_discrete = hasattr(result.aval, "dtype") and not jnp.issubdtype(result.dtype, jnp.inexact)
         if is_discrete or node.name == "stop_gradient":
             return 0

@@ -4,6 +4,7 @@ A slot is one matrix of a stack, such as one member of an ensemble or one group 
 """
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple, TypeVar
 
@@ -57,7 +58,7 @@ class Product:
         """Whether the user has declared this layer, with a tag of kfac-jax's."""
         return isinstance(self.node.op, DenseTag)
 
-    @property
+    @functools.cached_property
     def sizes(self) -> ProductSizes:
         def size_along(axes: Axes) -> int:
             return math.prod(self.kernel.shape[axis] for axis in axes)

@@ -109,11 +109,11 @@ def _as_bias(seen: Views, product: Product, node: Node, position: int, y: Value)
 
 
 def _bias_after(seen: Views, product: Product) -> AddedBias | None:
-    for addition in _additions_after(seen.graph, product, product.y):
-        bias = _as_bias(seen, product, *addition)
-        if bias:
-            return bias
-    return None
+    """Returns the product's bias. Pieces that get different ones have no bias in common."""
+    additions = _additions_after(seen.graph, product, product.y)
+    found = [_as_bias(seen, product, *addition) for addition in additions]
+    biases = [bias for bias in found if bias]
+    return biases[0] if len(biases) == 1 else None
 
 
 def _by_row_or_column(product: Product, scale: View) -> View | None:
