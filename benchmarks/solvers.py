@@ -1,13 +1,14 @@
 """Solves a PDE with `GaussNewton` and with other optimizers, and gives the error against steps and time.
 
     python -m benchmarks.solvers helmholtz --seeds 0 1 2 --error 2e-6
-    python -m benchmarks.solvers burgers --seconds 30 --plot solvers.png \\
+    taskset -c 0 python -m benchmarks.solvers burgers --cpu_time --seconds 45 --plot solvers.png \\
         --methods gauss_newton adam lbfgs optimistix
 
 All methods get the same network and points. The last needs `pip install optimistix`. Adam's rate decays to
 zero by a cosine as the time runs out.
 
-Time is wall time, without compilation and without measuring the error.
+Time leaves out compilation and measuring the error. It is wall time, unless --cpu_time is given. That suits
+one core of a shared machine; on several cores it would count threads that spin.
 """
 
 import argparse
@@ -116,13 +117,14 @@ def train(problem: Problem, name: str, seed: int, options: argparse.Namespace) -
     step = jax.jit(step)
     # The first step may change a weak type in the state, so that the second compiles again.
     jax.block_until_ready(step(*step(params, state, points, 0.0), points, 0.0))
+    clock = time.process_time if options.cpu_time else time.perf_counter
     seconds = recorded = 0.0
     for steps in itertools.count(1):
         if options.redraw and steps % options.redraw == 0:
             points = problem.draw(1000 * steps + seed)
-        start = time.perf_counter()
+        start = clock()
         params, state = jax.block_until_ready(step(params, state, points, seconds / options.seconds))
-        seconds += time.perf_counter() - start
+        seconds += clock() - start
         is_last = steps >= options.steps or seconds >= options.seconds
         if is_last or options.error or seconds >= recorded + _SECONDS_BETWEEN_RECORDS:
             recorded = seconds
@@ -153,6 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=math.inf, help="the most in one run")
     parser.add_argument("--seconds", type=float, default=600, help="the most in one run")
     parser.add_argument("--error", type=float, default=0, help="at which a run ends")
+    parser.add_argument("--cpu_time", action="store_true")
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--widths", type=int, nargs="+", help="of the hidden layers")
     parser.add_argument("--points", type=int, help="inside the domain")

@@ -8,7 +8,7 @@ from absl import app
 
 
 class Checkpoints(ocp.CheckpointManager):
-    """Keeps a pytree of arrays and the energy of each step so far. A save is whole or absent."""
+    """Keeps a pytree of arrays and each step's energy or error so far. A save is whole or absent."""
 
     def __init__(self, folder: pathlib.Path) -> None:
         options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)

@@ -32,6 +32,17 @@ def test_pinn(tmp_path, arguments, most):
     assert has_plot(tmp_path / "runs/pinn")
 
 
+def test_burgers_goes_on_from_its_checkpoint(tmp_path):
+    arguments = ["burgers", "--viscosity=0.2", "--width=6", "--batch=256"]
+    finish(start(tmp_path, *arguments, "--steps=30"))
+    folder = tmp_path / "runs/burgers"
+    before = history(folder, 30)
+    assert "resuming after step 30" in finish(start(tmp_path, *arguments, "--steps=50", "--resume"))
+    errors = history(folder, 50)
+    assert errors[:30] == before and errors[30] < 2 * before[-1] and errors[-1] < 1e-4
+    assert has_plot(folder)
+
+
 def test_plate(tmp_path):
     output = finish(start(tmp_path, "plate", "--steps=1000", "--batch=32"))
     assert float(output.splitlines()[-1].removeprefix("relative L2 error ")) < 0.02

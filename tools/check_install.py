@@ -15,6 +15,7 @@ import tempfile
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 SAMPLING = ["--steps=2", "--walkers=8", "--burn_in=1", "--evaluation_steps=1"]
 EXAMPLES = {
+    "burgers.py": ["--steps=2", "--batch=16", "--width=2"],
     "molecule.py": ["H2", *SAMPLING],
     "pinn.py": ["--steps=2", "--dimensions=3"],
     "plate.py": ["--steps=2"],
