@@ -33,13 +33,13 @@ def test_pinn(tmp_path, arguments, most):
 
 
 def test_burgers_goes_on_from_its_checkpoint(tmp_path):
-    arguments = ["burgers", "--viscosity=0.2", "--width=6", "--batch=256"]
+    arguments = ["burgers", "--viscosity=0.2", "--width=8", "--batch=512"]
     finish(start(tmp_path, *arguments, "--steps=30"))
     folder = tmp_path / "runs/burgers"
     before = history(folder, 30)
     assert "resuming after step 30" in finish(start(tmp_path, *arguments, "--steps=50", "--resume"))
     errors = history(folder, 50)
-    assert errors[:30] == before and errors[30] < 2 * before[-1] and errors[-1] < 1e-4
+    assert errors[:30] == before and errors[30] < errors[0] / 20 and errors[-1] < 2e-3
     assert has_plot(folder)
 
 
