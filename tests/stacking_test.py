@@ -32,6 +32,10 @@ def swiglu(p, x):
     return (h + (jax.nn.silu(a) * b) @ p[2][: WIDTH // 2]) @ p[3]
 
 
+def normed(p, x):
+    return jax.nn.gelu(jax.nn.standardize(jnp.sin(x @ p[0]) @ p[1])) @ p[3]
+
+
 def kinked(p, x):
     """The select drops NaNs, and the quotient and the factor have several jets as operands."""
     h = jnp.sin(x @ p[0]) @ p[1]
@@ -70,6 +74,7 @@ def assert_trains_alike(ours, exact):
         (swiglu, np.array([[1.0, 2.0], [2.0, -1.0]])),
         (kinked, np.array([1.0, -2.0])),
         (separate, None),
+        (normed, None),
         (complex_pair, None),
     ],
 )

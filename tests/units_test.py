@@ -80,6 +80,18 @@ def test_higher_derivatives_of_rescaled_features(name):
     assert_right_in_float32(ours, exact, X, 2e-4)
 
 
+@pytest.mark.parametrize("order", [2, 4])
+def test_stacked_rows_of_rescaled_features(order):
+    def fn(x, unit):
+        return jnp.log((2 + jnp.sin(x @ UP)) * unit @ (abs(MIDDLE) * unit)) @ DOWN
+
+    operator = sum(partial**order for partial in flaxlap.partials(3))
+    stacked = flaxlap.derivatives(fn, operator, kernels="xla")
+    ours = lambda x: [stacked(x, unit) for unit in (2.0**-40, 2.0**40)]
+    exact = lambda x: [by_nested_jvp(lambda y: fn(y, 1.0), operator, x)] * 2
+    assert_right_in_float32(ours, exact, X, 2e-4)
+
+
 def test_gradient_of_a_laplacian_of_rescaled_features():
     fn = lambda w, x: jnp.log(jnp.sum(2.0**-60 * jnp.exp(w * x)))
     ours = jax.grad(lambda w: lap(fn, 1)(w, X).laplacian)

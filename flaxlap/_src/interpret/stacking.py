@@ -40,8 +40,8 @@ def _is_layer_of_one_point(shape: Shape) -> bool:
 
 def takes(call: Call) -> bool:
     """Tells whether the node reads or makes a layer whose rows are stacked."""
-    arrays = [*call.jets, *call.node.results]
-    return is_wanted(call.context) and any(_is_layer_of_one_point(x.shape) for x in arrays)
+    shapes = [x.shape for x in (*call.node.varying, *call.node.results)]
+    return is_wanted(call.context) and any(_is_layer_of_one_point(shape) for shape in shapes)
 
 
 def with_rows_apart(x: Operand, context: Context) -> Operand:

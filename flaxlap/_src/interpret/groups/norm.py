@@ -8,7 +8,8 @@ from jax import lax
 
 from flaxlap._src import tuning
 from flaxlap._src.algebra.jet import Operand, is_jet, rearranged, value_of
-from flaxlap._src.interpret import operands
+from flaxlap._src.algebra.split import SplitJacobian
+from flaxlap._src.interpret import operands, stacking
 from flaxlap._src.interpret.context import Call, Declined, Scope, rule_for
 from flaxlap._src.ir.graph import Graph
 from flaxlap._src.kernels.norm import layer_norm, rms_norm
@@ -41,6 +42,9 @@ def norm(call: Call) -> Operand | Declined:
     body = call.node.body
     assert isinstance(form, Norm) and body
     scope = call.scope
+    if any(isinstance(x.jacobian, SplitJacobian) for x in call.jets):
+        # The closed form is no faster between stacked layers, and XLA takes many times as long to compile it.
+        return Declined(stacking.REASON)
 
     # The kernel normalises over its last axis, so the norm's axes move to the end and become one.
     user_shape = form.x.shape
