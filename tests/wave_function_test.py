@@ -116,6 +116,7 @@ def test_layers_on_other_rows_stay_apart(as_on_a_gpu):
 @pytest.mark.parametrize("inputs", [2, 11], ids=["few_slots", "many_slots"])
 def test_residual_layers_on_a_gpu(as_on_a_gpu, inputs):
     def fn(r, kernel):
+        # The first layer has two narrow inputs, and the second a residual sum.
         joined = jnp.concatenate([mixed_features(r, 1, 2), mixed_features(r, 2, 3)], -1)
         h = jnp.tanh(joined @ kernel[:5])
         return ((h + jax.nn.elu(h @ kernel)) / 3).sum()

@@ -1,4 +1,4 @@
-"""Any product but one with a constant matrix, by the product rule. It has two factors or three."""
+"""The product rule, for products of two or three factors that are not `Linear` groups."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,16 @@ import jax.numpy as jnp
 
 from flaxlap._src.algebra.einsum import Einsum
 from flaxlap._src.algebra.jacobian import Jacobian
-from flaxlap._src.algebra.jet import Derivatives, JetArray, Operand, is_jet, linear, total, value_of
+from flaxlap._src.algebra.jet import (
+    Derivatives,
+    JetArray,
+    Operand,
+    is_jet,
+    linear,
+    rearranged,
+    total,
+    value_of,
+)
 from flaxlap._src.interpret import pairwise
 from flaxlap._src.interpret.context import Call, Context, rule_for
 from flaxlap._src.interpret.contraction import Contraction
@@ -17,7 +26,7 @@ from flaxlap._src.passes.plan.products import Multilinear
 
 
 def _one_sided(product: Contraction, x: JetArray, constant: jax.Array) -> Derivatives:
-    """The derivatives of the product of `x` on the left with `constant` on the right."""
+    """Returns the derivatives of the product of `x` on the left with `constant` on the right."""
     laplacian = linear(lambda lap: product.of_arrays(lap, constant), x.laplacian)
     return product.of_jacobian(x.jacobian, constant), laplacian
 
@@ -33,12 +42,14 @@ def _as_matrix_product(einsum: Einsum, factors: Sequence[Operand], context: Cont
     flat = JetArray.of(product.value, *product.derivatives())
     flat_labels = labels.rows + labels.columns
     order = [flat_labels.index(label) for label in einsum.out]
-    place = lambda y: y.reshape(einsum.shape(flat_labels)).transpose(order)
-    return JetArray.of(place(flat.value), place(flat.jacobian), linear(place, flat.laplacian))
+    split = rearranged(flat, range(flat.ndim), einsum.shape(flat_labels))
+    result = rearranged(split, order, einsum.shape(einsum.out))
+    assert is_jet(result)
+    return result
 
 
 def bilinear(einsum: Einsum, factors: Sequence[Operand], context: Context) -> Derivatives:
-    """The derivatives of a product of two factors, at least one of which is a jet."""
+    """Returns the derivatives of a product of two factors, at least one of which is a jet."""
     stacked = pairwise.derivatives(einsum, factors, context)
     if stacked:
         return stacked
@@ -55,7 +66,10 @@ def bilinear(einsum: Einsum, factors: Sequence[Operand], context: Context) -> De
 
 
 def _trilinear(form: Multilinear, factors: Sequence[Operand], context: Context) -> JetArray:
-    """Each factor's derivatives meet the product of the two other values, which is small."""
+    """Returns the jet of a product of three factors, without building the large product of the first two.
+
+    The derivatives of each factor are multiplied by the product of the two other values, which is small.
+    """
     parts: list[Derivatives] = []
     value = None
     for third, x in enumerate(factors):
@@ -100,7 +114,7 @@ def multilinear(call: Call) -> JetArray:
 
 @rule_for("dot_general")
 def unplanned_product(call: Call) -> Operand:
-    """The plan leaves out empty products, and cannot foresee an operand that turns out constant."""
+    """Runs a product that is in no group, because it is empty or an operand has turned out constant."""
     if not all(x.size for x in call.values):
         return call.primal()
     return _with_users_sharding(call, _product(call, einsum_of(call.node), call.args))

@@ -35,13 +35,9 @@ def _compose(
     none of them.
     """
     times = functools.partial(matrix_product, precision=precision)
-    if side_jacobian is None or side_kernel is None:
-        out = times(jacobian, kernel)
-    elif len(kernel) + len(side_kernel) < kernel.shape[1]:
-        # Joining narrow inputs moves less than a second product would, which reads and writes the result.
-        out = times(jnp.concatenate([jacobian, side_jacobian], -1), jnp.concatenate([kernel, side_kernel]))
-    else:
-        out = times(jacobian, kernel) + times(side_jacobian, side_kernel)
+    out = times(jacobian, kernel)
+    if side_jacobian is not None and side_kernel is not None:
+        out += times(side_jacobian, side_kernel)
     out_laplacian = laplacian_offset
     if laplacian is not None:
         out_laplacian = add(laplacian_offset, times(laplacian, kernel))
@@ -56,7 +52,23 @@ def _compose(
     return out, jnp.zeros_like(out[0]) if out_laplacian is None else out_laplacian
 
 
-def _with_elementwise_kernel(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
+def _with_inputs_joined(operands: dict[str, Any], precision: jax.lax.PrecisionLike) -> dict[str, Any]:
+    """Appends the side input to the main one. The Laplacian, which has no side, moves into its offset."""
+    joined = dict(operands)
+    joined["jacobian"] = jnp.concatenate([operands["jacobian"], joined.pop("side_jacobian")], -1)
+    joined["kernel"] = jnp.concatenate([operands["kernel"], joined.pop("side_kernel")])
+    if "laplacian" in operands:
+        laplacian = matrix_product(joined.pop("laplacian"), operands["kernel"], precision)
+        joined["laplacian_offset"] = add(laplacian, operands.get("laplacian_offset"))
+    return joined
+
+
+def _in_few_passes(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
+    """Computes the op from XLA's products, with as few passes over the resulting Jacobian as XLA allows."""
+    features, columns = operands["kernel"].shape
+    if "side_kernel" in operands and features + len(operands["side_kernel"]) < columns:
+        # Joining narrow inputs moves less than a second product would, which reads and writes the result.
+        operands = _with_inputs_joined(operands, operands.get("precision", FULL))
     if "residual" not in operands or "first" not in operands:
         return _compose(functools.partial(elementwise.elementwise, kernels), **operands)
     residual = operands.pop("residual")
@@ -84,7 +96,7 @@ dense = Op(
         *("residual", "residual_scale", "prescale"),
     ),
     functools.partial(_compose, elementwise.reference),
-    composition=_with_elementwise_kernel,
+    composition=_in_few_passes,
     accepts={"cpu": _has_several_columns, "tpu": tpu.fits},
     on_tpu=tpu.run,
     derivative=by_parts(
