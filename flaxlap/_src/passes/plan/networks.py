@@ -106,7 +106,7 @@ def _network(
 
 
 def _has_few_weights(nodes: Sequence[Node]) -> bool:
-    weights = set()
+    weights: set[Value] = set()
     for node in nodes:
         weights.update(x for x in node.operands if not x.depends)
     size = sum(x.size for x in weights)
