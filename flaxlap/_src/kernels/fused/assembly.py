@@ -142,7 +142,7 @@ class _Assembler:
 
     def _samples_per_product(self) -> int:
         """Returns the number of samples that gives a typical product enough lines."""
-        line_counts = []
+        line_counts: list[int] = []
         matrix_sizes = []
         for stage in self._schedule.stages:
             line_counts += map(len, stage.products.values())
