@@ -8,6 +8,8 @@ the general form has three.
 The arrays have the layouts of the attention kernel, with its batch axis in front.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.lax import PrecisionLike
@@ -50,7 +52,8 @@ def _with_inner_product(a: Jacobian, b: Jacobian, context: Context) -> Derivativ
     term = a.full_term
     if term is None or not b.terms:
         return a, context.metric.inner(a, b)
-    lowered = add(*(context.metric.lower(other, term.index) for other in b.terms))
+    parts = [context.metric.lower(other, term.index) for other in b.terms]
+    lowered = functools.reduce(jnp.add, parts)
     data, product = summed_beside(term.data, term.data * lowered)
     return Jacobian(a.shape, (term.with_data(data),)), product
 
