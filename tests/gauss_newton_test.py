@@ -61,6 +61,13 @@ def test_refuses_a_step_that_is_lower_only_by_luck():
     assert abs(end) < 1e-9 and losses[-1] < 1e-18
 
 
+def test_resolves_a_direction_below_the_rounding_of_a_steep_one():
+    """The two squared slopes are 1e20 apart, which is more than float64 holds."""
+    solver = flaxlap.GaussNewton(lambda p, slopes: slopes * (p - 1))
+    end, _ = run(solver, jnp.zeros(2), jnp.array([[1e5, 1e-5]]), 60)
+    np.testing.assert_allclose(end, 1, rtol=1e-9)
+
+
 def test_takes_back_steps_that_are_not_finite_and_ignores_the_units_of_the_loss():
     """The plain step from 100 would end below zero, where the logarithm is NaN."""
     solver = flaxlap.GaussNewton(lambda p, unit: unit * jnp.log(p))

@@ -85,6 +85,19 @@ def factored(monkeypatch):
     return found
 
 
+@pytest.mark.parametrize("rows", [3, 10])
+def test_gram_matrices_from_overlapping_tiles(rows):
+    """Five samples make three tiles. Ten rows are too many to share one product."""
+    a, g = np.float32(normal(rows, 5, 1, 2)), np.float32(normal(rows, 5, 2, 3, seed=1))
+    columns = np.float32(normal(1, 5, 2, 4, seed=2))
+    lines = np.einsum("rsi,rsoj->soij", np.float64(a[:, :, 0]), g).reshape(10, -1)
+    lines = np.concatenate([columns.reshape(10, -1), lines], 1)
+    matrix, dtype = jax.tree.map(jnp.asarray, [[columns], [a, g]]), np.dtype(float)
+    both = jax.jit(lambda m: (gram.symmetric(m, dtype, True), gram.between(m, m, dtype, True)))
+    for found in both(matrix):
+        np.testing.assert_allclose(found, lines @ lines.T, rtol=1e-10)
+
+
 def two_outputs(params, x):
     y = apply(params, x)
     return {"phase": y[0] * jnp.exp(1j * y[1]), "size": abs(y) ** 2}

@@ -31,7 +31,7 @@ class _Tiling(NamedTuple):
     size: int
 
     @property
-    def count(self) -> int:
+    def tiles(self) -> int:
         return math.ceil(self.samples / self.size)
 
     @property
@@ -45,10 +45,10 @@ class _Tiling(NamedTuple):
 
     def without_overlap(self, x: jax.Array, axis: int) -> jax.Array:
         """Drops the lines along `axis` that the last tile repeats."""
-        repeated = (self.count * self.size - self.samples) * self.outputs
+        repeated = (self.tiles * self.size - self.samples) * self.outputs
         if repeated == 0:
             return x
-        last_start = (self.count - 1) * self.lines
+        last_start = (self.tiles - 1) * self.lines
         before, _, after = jnp.split(x, [last_start, last_start + repeated], axis)
         return jnp.concatenate([before, after], axis)
 
@@ -130,7 +130,7 @@ def _square(matrix: Matrix, zeros: jax.Array) -> jax.Array:
 
 def _joined(tiles: jax.Array, left: _Tiling, right: _Tiling) -> jax.Array:
     """Makes one matrix of an array [left tile, right tile, left line, right line]."""
-    whole = tiles.swapaxes(1, 2).reshape(left.count * left.lines, right.count * right.lines)
+    whole = tiles.swapaxes(1, 2).reshape(left.tiles * left.lines, right.tiles * right.lines)
     return right.without_overlap(left.without_overlap(whole, 0), 1)
 
 
@@ -141,16 +141,16 @@ def symmetric(matrix: Matrix, dtype: np.dtype, may_cut: bool) -> jax.Array:
     """
     tiling = _tiling(matrix, may_cut)
     zeros = batches.localizer(matrix)(jnp.zeros((tiling.lines, tiling.lines), dtype))
-    if tiling.count == 1:
+    if tiling.tiles == 1:
         return _square(_widened(matrix, dtype), zeros)
-    numbers = jnp.arange(tiling.count, dtype=np.int32)
+    numbers = jnp.arange(tiling.tiles, dtype=np.int32)
 
     def strip(left_number: jax.Array) -> jax.Array:
         left = _widened(tiling.take(matrix, left_number), dtype)
 
         def tile(right_number: jax.Array) -> jax.Array:
             def below_diagonal() -> jax.Array:
-                return _product(left, tiling.take(matrix, right_number), zeros, tiling.count**2)
+                return _product(left, tiling.take(matrix, right_number), zeros, tiling.tiles**2)
 
             branches = [below_diagonal, lambda: _square(left, zeros), lambda: zeros]
             return lax.switch(1 + jnp.sign(right_number - left_number), branches)
@@ -167,7 +167,7 @@ def between(left: Matrix, right: Matrix, dtype: np.dtype, may_cut: bool) -> jax.
     is_cut = may_cut and np.finfo(left[0][0].dtype).dtype != dtype
     left_tiling, right_tiling = _tiling(left, is_cut), _tiling(right, is_cut)
     zeros = batches.localizer((left, right))(jnp.zeros((left_tiling.lines, right_tiling.lines), dtype))
-    most_rows = left_tiling.count * right_tiling.count
+    most_rows = left_tiling.tiles * right_tiling.tiles
     if most_rows == 1:
         return _product(_widened(left, dtype), right, zeros, most_rows)
 
@@ -177,7 +177,7 @@ def between(left: Matrix, right: Matrix, dtype: np.dtype, may_cut: bool) -> jax.
         def tile(right_number: jax.Array) -> jax.Array:
             return _product(left_tile, right_tiling.take(right, right_number), zeros, most_rows)
 
-        return lax.map(tile, jnp.arange(right_tiling.count, dtype=np.int32))
+        return lax.map(tile, jnp.arange(right_tiling.tiles, dtype=np.int32))
 
-    tiles = lax.map(strip, jnp.arange(left_tiling.count, dtype=np.int32))
+    tiles = lax.map(strip, jnp.arange(left_tiling.tiles, dtype=np.int32))
     return _joined(tiles, left_tiling, right_tiling)
