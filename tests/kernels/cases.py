@@ -113,7 +113,6 @@ CASES = {
     ),
     "slogdet_bare": (slogdet, dict(k=1, g=1, n=1), ""),
     "slogdet_small": (slogdet, dict(k=7, g=5, n=7), "laplacian diagonal"),
-    "slogdet_many_lanes": (slogdet, dict(k=32, g=2, n=13), "laplacian diagonal"),
     "slogdet_medium": (slogdet, dict(k=4, g=2, n=21), "laplacian"),
     "slogdet_large": (slogdet, dict(k=2, g=1, n=64), "laplacian"),
     **{

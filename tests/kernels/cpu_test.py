@@ -11,6 +11,7 @@ from jax import lax
 
 from flaxlap._src.kernels.fused import fused
 from flaxlap._src.kernels.runtime import library
+from flaxlap._src.kernels.slogdet import slogdet
 from tests.kernels import cases, programs
 
 pytestmark = [
@@ -54,6 +55,15 @@ def test_gram_that_is_diagonal_or_nearly(case, entry, instruction_set):
     arrays["gram"] *= np.eye(arrays["gram"].shape[-1])
     if entry:
         arrays["gram"][-1, *entry] = arrays["gram"][-1, *entry[::-1]] = 1
+    cases.assert_agree(op("native", **arrays), cases.reference(op, arrays), np.float64)
+
+
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_determinant_with_more_slots_than_lanes(is_complex, instruction_set):
+    op, arrays = cases.operands((slogdet, dict(k=17, g=2, n=13), "laplacian diagonal"), np.float64)
+    if is_complex:
+        for name in ("matrix", "jacobian", "laplacian"):
+            arrays[f"{name}_imag"] = 0.3 * arrays[name][::-1]
     cases.assert_agree(op("native", **arrays), cases.reference(op, arrays), np.float64)
 
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from flaxlap._src.kernels.slogdet import slogdet
 from tests.kernels import cases
 
 pytestmark = pytest.mark.needs_kernels
@@ -117,10 +116,3 @@ def test_unstable_elimination_is_left_out(coupling):
     gram = np.array([[1, coupling], [coupling, 1]], np.float32)
     for kernels in ("native", "xla"):
         np.testing.assert_array_equal(op(kernels, gram=gram), [np.eye(2)] * 2)
-
-
-@pytest.mark.parametrize("size", [2, 13])
-def test_complex_determinants_match_reference(size):
-    op, real = cases.operands((slogdet, dict(k=17, g=2, n=size), "laplacian diagonal"), np.float64)
-    arrays = real | {f"{name}_imag": 0.3 * real[name][::-1] for name in ("matrix", "jacobian", "laplacian")}
-    cases.assert_agree(op("native", **arrays), cases.reference(op, arrays), np.float64)
