@@ -70,7 +70,7 @@ MEMORY_HEADROOM = 0.9  # of `memory_limit`; the rest is for the caller's own use
 SCHEDULE_MARGIN = 2  # on an estimate of memory, since the compiler may order the steps worse than we do
 
 # These bound what `one_pass` traces. A call that is past one of them is left to autodiff.
-MAX_TENSOR_ENTRIES = 1 << 24  # of one sample's derivatives of one order, which are listed but never computed
+MAX_TENSOR_ENTRIES = 1 << 23  # of one sample's derivatives of one order, which are listed but never computed
 MAX_COORDINATES = 4096  # numbers by which a field is differentiated at once; more are taken for its weights
 MAX_COORDINATE_ARRAYS = 16  # the same for the arrays that hold them
 MAX_OPERATORS_READ = 20_000  # times that one array applies an operator to a component

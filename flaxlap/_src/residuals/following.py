@@ -17,7 +17,7 @@ from flaxlap._src.residuals.passes import Pass, tensor_of
 from flaxlap._src.residuals.sums import Sums
 
 
-class Linear(NamedTuple):
+class LinearArray(NamedTuple):
     """An array that is linear in the field's derivatives."""
 
     sums: Sums
@@ -28,7 +28,7 @@ class Linear(NamedTuple):
 class Reads:
     """What the rest of the residual reads of a pass's derivatives."""
 
-    arrays: dict[Value, Linear]
+    arrays: dict[Value, LinearArray]
     symbols: Symbols
     met_traced_factor: bool  # Whether a product with a traced array was one of the readers.
 
@@ -56,7 +56,7 @@ def _fits(numbers: np.ndarray, dtype: np.dtype) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
+class _LinearNode:
     """One node that reads linear arrays. Each method returns the sums of its results."""
 
     node: Node
@@ -180,19 +180,19 @@ class _Step:
         return [found]
 
 
-_RULES: dict[str, Callable[[_Step], list[Sums]]] = {
-    **dict.fromkeys(["add", "add_any", "complex", "sub"], _Step.add),
-    **dict.fromkeys(["conj", "convert_element_type", "imag", "neg", "real"], _Step.of_numbers),
-    **dict.fromkeys(["div", "mul"], _Step.multiply),
-    "dot_general": _Step.dot,
-    "reduce_sum": _Step.reduce_sum,
-    "scatter-add": _Step.scatter_add,
+_RULES: dict[str, Callable[[_LinearNode], list[Sums]]] = {
+    **dict.fromkeys(["add", "add_any", "complex", "sub"], _LinearNode.add),
+    **dict.fromkeys(["conj", "convert_element_type", "imag", "neg", "real"], _LinearNode.of_numbers),
+    **dict.fromkeys(["div", "mul"], _LinearNode.multiply),
+    "dot_general": _LinearNode.dot,
+    "reduce_sum": _LinearNode.reduce_sum,
+    "scatter-add": _LinearNode.scatter_add,
 }
 
 
 class _Follower:
     def __init__(self, graph: Graph, through_traced_factors: bool) -> None:
-        self.linear: dict[Value, Linear] = {}
+        self.linear: dict[Value, LinearArray] = {}
         self.reader = ElementReader(graph, hidden=self.linear)
         self.met_traced_factor = False
         self._through_traced_factors = through_traced_factors
@@ -205,7 +205,7 @@ class _Follower:
 
     def follow(self, node: Node, operands: Sequence[int]) -> bool:
         """Records the sums of the node's results, given its linear operands. Returns whether it could."""
-        rule = _Step.move if moves.moved_operands(node) else _RULES.get(node.name)
+        rule = _LinearNode.move if moves.moved_operands(node) else _RULES.get(node.name)
         arrays = {position: self.linear[node.operands[position]] for position in operands}
         if rule is None or node.has_effects:
             return False
@@ -214,13 +214,13 @@ class _Follower:
             return False
         linear = {position: x.sums for position, x in arrays.items()}
         try:
-            results = rule(_Step(node, placement, linear, self.reader, self._check_factor))
+            results = rule(_LinearNode(node, placement, linear, self.reader, self._check_factor))
         except (_NotFollowed, sums.TooManyTerms):
             return False
         if not all(_fits(result.number, node.results[0].dtype) for result in results):
             return False
         for value, result, axes in zip(node.results, results, placement[len(node.operands) :]):
-            self.linear[value] = Linear(result, axes)
+            self.linear[value] = LinearArray(result, axes)
         return True
 
 
@@ -229,7 +229,7 @@ def follow(graph: Graph, calls: Pass, through_traced_factors: bool) -> Reads:
     follower = _Follower(graph, through_traced_factors)
     for node in calls.nodes:
         if tensor_of(node).by:
-            follower.linear[node.results[0]] = Linear(calls.sums_of(node), calls.batch_axes)
+            follower.linear[node.results[0]] = LinearArray(calls.sums_of(node), calls.batch_axes)
 
     read: list[Value] = []
     for node in graph.nodes:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from flaxlap._src import trees, versions
@@ -123,7 +124,9 @@ class Pass:
                 outputs = versions.as_function(self.first.program.jaxpr)(*operands)
                 return [outputs[output] for output in self.components]
 
-            return differentiate(field, [arrays[operand] for operand in self.inputs], *arrays[count:])
+            return differentiate(
+                field, [jnp.asarray(arrays[operand]) for operand in self.inputs], *arrays[count:]
+            )
 
         mapped = tuple((*flags, *[True] * len(extra)) for flags in self.first.mapped)
         operands = (*self.nodes[0].operands, *extra)
