@@ -47,7 +47,11 @@ def compare(name: str, problem: Residual) -> dict[str, str]:
         if not error < measure.MAX_ERROR:
             sys.exit(f"{name}: {label} is off by {error}")
 
-    seconds = measure.best_seconds(programs, _ROUNDS.value)
+    # Whatever runs right after the plain program pays for the memory that it has freed, so that runs apart.
+    seconds = measure.best_seconds({"plain": programs["plain"]}, _ROUNDS.value)
+    seconds |= measure.best_seconds(
+        {label: programs[label] for label in ("ported", "one_pass")}, _ROUNDS.value
+    )
     return {
         "workload": name,
         "plain / `one_pass`": f"{seconds['plain'] / seconds['one_pass']:.2f}",

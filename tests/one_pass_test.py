@@ -164,6 +164,7 @@ CASES = {
     "complex": (schroedinger, [5]),
     "real part": (real_part_of_a_phase, [5]),
     "factor": (lambda p, z: jnp.trace(jacfwd(lambda z: bump(z) * grad(scalar(p))(z) / z[0])(z)), [5]),
+    "plate with a factor": (lambda p, z: laplacian(laplacian(lambda z: z[0] * z[1] * net(p, z)[0]))(z), [14]),
     "factor on a vector": (lambda p, z: jnp.einsum("cii->c", hessian(lambda z: bump(z) * net(p, z))(z)), [5]),
     "coordinate map": (lambda p, z: laplacian(lambda z: net(p, jnp.sin(z) * z[0])[0])(z), [5]),
     "traced units": (lambda p, z: hessian(lambda y: net(p, y / jnp.exp(z))[0])(z)[1, 1], [3]),
@@ -299,13 +300,15 @@ def test_many_first_derivatives_are_taken_at_once():
     assert_same(hamilton_jacobi, *WIDE)
 
 
-def test_coefficients_beyond_float32_together_are_applied_in_turn():
+def test_coefficients_beyond_float32_together_are_applied_in_turn(any_pass_pays):
     residual = lambda p, z: (
         1e-30 * (1e-30 * laplacian(lambda z: 1e30 * net(p, z)[0])(z) * 1e30) * 1e-30 * 1e30
     )
     huge = lambda p, z: 1e30 * (1e30 * laplacian(flaxlap.field(lambda z: 1e-30 * net(p, z)[0]))(z))
+    steep = lambda p: flaxlap.field(lambda z: 1e25 * net(p, z)[0])
+    traced = lambda p, z: jnp.trace(1e-30 * hessian(steep(p))(z) * jnp.exp(55 + z[0]))
     args = jax.tree.map(jnp.float32, (PARAMS, POINT))
-    for fn in (residual, huge):
+    for fn in (residual, huge, traced):
         np.testing.assert_allclose(flaxlap.one_pass(fn, "xla")(*args), fn(*args), rtol=1e-5)
 
 

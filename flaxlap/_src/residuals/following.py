@@ -1,7 +1,6 @@
 """Follows a field's derivatives through all that is linear in them, to the sums that the residual reads."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -49,10 +48,16 @@ def place_from_operands(node: Node, axes_of: dict[int, BatchAxes]) -> Placement 
     return placement
 
 
-def _fits(numbers: np.ndarray, dtype: np.dtype) -> bool:
-    """Tells whether the numbers can be stored in `dtype`. A product of factors may not, though each does."""
-    sizes = np.abs(numbers)
-    return bool(((sizes >= float(jnp.finfo(dtype).tiny)) & (sizes <= float(jnp.finfo(dtype).max))).all())
+def _fits(terms: Sums, dtype: np.dtype) -> bool:
+    """Tells whether the terms can be computed in `dtype` wherever the user's own steps can.
+
+    A product of numbers may be out of range, though each is not. And a term's number is applied after its
+    traced factors, so it must be of ordinary size if there are any.
+    """
+    has_factors = (terms.factors != NO_SYMBOL).any(axis=1)
+    smallest = float(jnp.finfo(dtype).tiny) ** np.where(has_factors, 1 / 4, 1)
+    sizes = np.abs(terms.number)
+    return bool(((sizes >= smallest) & (sizes <= 1 / smallest)).all())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,20 +155,12 @@ class _LinearNode:
         old, new, *weights = np.broadcast_arrays(self._positions(operand), self._positions(2), *factor)
         return [self.linear[operand].linked(old, new, new.size, self.most_terms, Elements(*weights))]
 
-    def _as_matrices(self, array: np.ndarray, operand: int) -> np.ndarray:
-        """Arranges an operand of a product as [batch, free, summed]."""
-        summed, batch = (list(axes[operand]) for axes in self.node.params["dimension_numbers"])
-        free = [axis for axis in range(array.ndim) if axis not in summed + batch]
-        sizes = [math.prod(array.shape[axis] for axis in axes) for axes in (batch, free, summed)]
-        return array.transpose(batch + free + summed).reshape(sizes)
-
     def dot(self) -> list[Sums]:
         operand = self._one_linear_operand()
         factor = self._plain(1 - operand)
         self.check_factor(factor)
-        old = self._as_matrices(self._positions(operand), operand)
-        numbers = self._as_matrices(factor.numbers, 1 - operand)
-        symbols = self._as_matrices(factor.symbols, 1 - operand)
+        old = elements.as_matrices(self._positions(operand), self.node, operand)
+        numbers, symbols = factor.rearranged(lambda x: elements.as_matrices(x, self.node, 1 - operand))
         free_sizes = [old.shape[1], numbers.shape[1]] if operand == 0 else [numbers.shape[1], old.shape[1]]
         new = moves.numbered((len(old), *free_sizes))
         new = new if operand == 0 else new.transpose(0, 2, 1)
@@ -217,7 +214,7 @@ class _Follower:
             results = rule(_LinearNode(node, placement, linear, self.reader, self._check_factor))
         except (_NotFollowed, sums.TooManyTerms):
             return False
-        if not all(_fits(result.number, node.results[0].dtype) for result in results):
+        if not all(_fits(result, node.results[0].dtype) for result in results):
             return False
         for value, result, axes in zip(node.results, results, placement[len(node.operands) :]):
             self.linear[value] = LinearArray(result, axes)

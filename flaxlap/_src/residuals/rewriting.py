@@ -136,7 +136,7 @@ class Rewriter:
         call = UserCall(field, [coordinates], {}, 0, False, backend)
         try:
             return evaluate(call, *options, self.kernels, self.journal)
-        except errors.UnsupportedError as error:
+        except (errors.ArgumentTypeError, errors.ArgumentValueError, errors.UnsupportedError) as error:
             raise LeftToAutodiff(calls.sites, f"one pass is not possible: {error}") from error
 
     def _replace_values(self, edit: _Edit, calls: Pass, values: Mapping[int, Value]) -> None:
