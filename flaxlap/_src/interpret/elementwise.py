@@ -65,7 +65,7 @@ def slopes_of(chain: Node, scope: Scope, algebra: JetAlgebra, jacobian: Jacobian
     return Slopes(tower.value, None if tower.is_one(first) else first, second, higher, keep, unit)
 
 
-class _Part(NamedTuple):
+class _MovingPart(NamedTuple):
     """A jet, or the real or imaginary part of one, that moves along a direction of its own."""
 
     position: int  # Among the node's distinct operands.
@@ -74,17 +74,17 @@ class _Part(NamedTuple):
     factor: jax.Array  # The operand is the sum of its parts, each times this.
 
 
-def _parts(operands: Iterable[Operand], is_holomorphic: bool) -> list[_Part]:
+def _parts(operands: Iterable[Operand], is_holomorphic: bool) -> list[_MovingPart]:
     parts = []
     for position, x in enumerate(operands):
         if not is_jet(x):
             continue
         one = jnp.ones((), x.dtype)
         if is_holomorphic or not jnp.iscomplexobj(x.value):
-            parts.append(_Part(position, x.value, x, one))
+            parts.append(_MovingPart(position, x.value, x, one))
         else:
-            parts.append(_Part(position, x.value, x.map_arrays(jnp.real), one))
-            parts.append(_Part(position, x.value, x.map_arrays(jnp.imag), 1j * one))
+            parts.append(_MovingPart(position, x.value, x.map_arrays(jnp.real), one))
+            parts.append(_MovingPart(position, x.value, x.map_arrays(jnp.imag), 1j * one))
     return parts
 
 

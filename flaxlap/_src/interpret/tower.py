@@ -48,7 +48,7 @@ class _Curve:
 
 
 @dataclasses.dataclass(eq=False)
-class _Step:
+class _CurveStep:
     """A node on curves, with what has been traced of its jvp."""
 
     node: Node
@@ -106,7 +106,7 @@ def _sum(a: _Curve, b: _Curve, subtracts: bool, orders: Orders) -> _Recipe:
     return add(left, linear(jnp.negative, right) if subtracts else right)
 
 
-def _piecewise_linear(step: _Step, orders: Orders) -> _Recipe:
+def _piecewise_linear(step: _CurveStep, orders: Orders) -> _Recipe:
     """Treats a derivative of any order as the step treats the first. So a select drops the others' NaNs."""
     values = [x.value for x in step.operands]
     derivatives = []
@@ -182,15 +182,15 @@ class Tower:
 
         def apply(node: Node, operands: list[_Curve]) -> list[_Curve]:
             if node.name not in families.CHEAP:
-                return self._curves(_Step(node, operands))
+                return self._curves(_CurveStep(node, operands))
             key = build.key_of(node, operands)
             if key not in self._seen:
-                self._seen[key] = self._curves(_Step(node, operands))
+                self._seen[key] = self._curves(_CurveStep(node, operands))
             return self._seen[key]
 
         return graph.evaluate(args, apply, of_constant)
 
-    def _curves(self, step: _Step) -> list[_Curve]:
+    def _curves(self, step: _CurveStep) -> list[_Curve]:
         """The results of a step, each with the recipe for its derivatives."""
         node, operands = step.node, step.operands
         carriers = [curve for x, curve in zip(node.operands, operands) if x in node.inputs]
@@ -222,7 +222,7 @@ class Tower:
                 result.recipe = functools.partial(self._by_jvp, step, place)
         return results
 
-    def _values(self, step: _Step) -> Sequence[jax.Array]:
+    def _values(self, step: _CurveStep) -> Sequence[jax.Array]:
         values = [x.value for x in step.operands]
         if step.node.name == "mul":
             like = step.node.results[0]
@@ -264,7 +264,7 @@ class Tower:
                 rest = add(rest, self._times(left, right, -count))
         return None if rest is None else jnp.divide(rest, b.value)
 
-    def _by_jvp(self, step: _Step, place: int, orders: Orders) -> _Recipe:
+    def _by_jvp(self, step: _CurveStep, place: int, orders: Orders) -> _Recipe:
         """A derivative of result `place`, as a lower one of its first derivative along one direction."""
         direction = next(i for i, order in enumerate(orders) if order)
         if direction not in step.velocities:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from flaxlap._src import errors
 
 
-class _Elimination(NamedTuple):
+class _PivotState(NamedTuple):
     """The state of an elimination that removes two rows and the same two columns in each step."""
 
     matrix: jax.Array  # What is left to eliminate. The removed rows and columns hold rounding errors.
@@ -22,7 +22,7 @@ class _Elimination(NamedTuple):
     sign: jax.Array  # The sign or phase of the Pfaffian, as far as the removed rows give it.
 
 
-def _eliminate_pair(state: _Elimination, _: None) -> tuple[_Elimination, None]:
+def _eliminate_pair(state: _PivotState, _: None) -> tuple[_PivotState, None]:
     """Removes the rows and columns of the largest entry. Any smaller pivot might be a rounding error."""
     matrix, is_left, sign = state
     order = len(matrix)
@@ -42,7 +42,7 @@ def _eliminate_pair(state: _Elimination, _: None) -> tuple[_Elimination, None]:
     multipliers = first_row / jnp.where(pivot == 0, 1, pivot)
     update = second_row[:, None] * multipliers[None]
     is_left = is_left & (rows != first) & (rows != second)
-    return _Elimination(matrix + (update - update.T), is_left, sign), None
+    return _PivotState(matrix + (update - update.T), is_left, sign), None
 
 
 @jax.jit
@@ -50,7 +50,7 @@ def _sign_by_elimination(matrices: jax.Array) -> jax.Array:
     """Returns the sign or phase of the Pfaffian of each antisymmetric matrix, or zero if it is singular."""
     if matrices.ndim > 2:
         return jax.vmap(_sign_by_elimination)(matrices)
-    start = _Elimination(matrices, jnp.ones_like(matrices[0], bool), jnp.ones_like(matrices[0, 0]))
+    start = _PivotState(matrices, jnp.ones_like(matrices[0], bool), jnp.ones_like(matrices[0, 0]))
     end, _ = lax.scan(_eliminate_pair, start, length=len(matrices) // 2)
     return end.sign
 

@@ -25,7 +25,7 @@ from flaxlap._src.kernels.runtime.op import Op
 from flaxlap._src.kernels.slogdet import slogdet as slogdet_op
 
 
-class _Determinant(NamedTuple):
+class _LogDetJet(NamedTuple):
     """The sign and log |det| of some matrices, with the derivatives of log det."""
 
     sign: jax.Array
@@ -79,7 +79,7 @@ def _laplacian(x: JetArray, inverse: jax.Array, square: MaybeArray) -> MaybeArra
     return add(trace, linear(jnp.negative, square))
 
 
-def _by_closed_form(x: JetArray, context: Context) -> _Determinant:
+def _by_closed_form(x: JetArray, context: Context) -> _LogDetJet:
     """Computes J = tr(A^-1 J_A) and L = tr(A^-1 L_A) - <tr(A^-1 J_A A^-1 J_A)> in the cheapest way."""
     rows, columns = x.ndim - 2, x.ndim - 1
     metric, base = context.metric, base_of(context.metric)
@@ -89,10 +89,10 @@ def _by_closed_form(x: JetArray, context: Context) -> _Determinant:
             is_by_columns, entries = found
             inverse, sign, logarithm = _invert(factors.inverse, x.value, context)
             jacobian, square = by_entries(*entries, inverse.mT if is_by_columns else inverse, base)
-            return _Determinant(sign, logarithm, jacobian, _laplacian(x, inverse, square))
+            return _LogDetJet(sign, logarithm, jacobian, _laplacian(x, inverse, square))
     if not x.jacobian.terms:
         inverse, sign, logarithm = _invert(factors.inverse, x.value, context)
-        return _Determinant(sign, logarithm, Jacobian(sign.shape), _laplacian(x, inverse, None))
+        return _LogDetJet(sign, logarithm, Jacobian(sign.shape), _laplacian(x, inverse, None))
 
     slopes = x.jacobian
     if isinstance(metric, Aliased):
@@ -113,10 +113,10 @@ def _by_closed_form(x: JetArray, context: Context) -> _Determinant:
         jacobian, square = _dense(slopes.single([rows, columns]), right, left, metric)
     if isinstance(metric, Aliased):
         jacobian = metric.aliases.resolved(jacobian)
-    return _Determinant(sign, logarithm, jacobian, _laplacian(x, inverse, square))
+    return _LogDetJet(sign, logarithm, jacobian, _laplacian(x, inverse, square))
 
 
-def _by_kernel(x: JetArray, context: Context) -> _Determinant | None:
+def _by_kernel(x: JetArray, context: Context) -> _LogDetJet | None:
     """Runs the slogdet op, or returns None where the closed form is needed or cheaper."""
     if not x.jacobian.terms or isinstance(x, EdgeJet):
         return None
@@ -140,7 +140,7 @@ def _by_kernel(x: JetArray, context: Context) -> _Determinant | None:
     if imaginary:
         sign, data, laplacian = map(lax.complex, (sign, data, laplacian), imaginary)
     jacobian = Jacobian.of(batch, [Term(data.reshape(len(index), *batch), index[..., 0, 0])])
-    return _Determinant(sign.reshape(batch), logarithm.reshape(batch), jacobian, laplacian.reshape(batch))
+    return _LogDetJet(sign.reshape(batch), logarithm.reshape(batch), jacobian, laplacian.reshape(batch))
 
 
 @rule_for("<determinant>")
