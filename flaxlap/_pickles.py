@@ -11,11 +11,14 @@ from flaxlap._src.transform.explain import Explanation, Row
 from flaxlap._src.transform.laplacian import Jet
 from flaxlap._src.transform.weights import LowRank
 
-# Doctest finds a class's examples by its `__module__`, or here.
+# A pickle names a class or a function by its `__module__`, so each is given one that will never change.
+# Doctest then no longer finds their examples in the files that define them, and `__test__` lists them for it.
 __test__ = {public.__name__: public for public in (Jet, LowRank, custom_laplacian)}
 
 for _public in __test__.values():
     _public.__module__ = "flaxlap"
+
+# These are not exported by `flaxlap`, so pickles find them in this module.
 for _private in (
     _blank,
     _Label,
@@ -28,7 +31,8 @@ for _private in (
     MarkedObject,
 ):
     _private.__module__ = __name__
-# The modules that held them in version 0.1.0.
+
+# Pickles from version 0.1.0 name the modules that held these objects then. This one answers in their place.
 for _old in (
     "_custom_rules",
     "_explain",

@@ -15,7 +15,7 @@ from jax.extend import core as jex
 
 from flaxlap._src import keys, versions
 
-# From arrays to a list of arrays.
+# A flat function takes arrays, and returns a list of arrays.
 Flat = Callable[..., list[jax.Array]]
 
 _KEPT_PROGRAMS = 64
@@ -24,11 +24,12 @@ _RULE_HOLDERS = ("custom_jvp_call", "custom_vjp_call", "flaxlap_marker")
 
 
 def _key(value: Any) -> Hashable:
-    """Equal for jaxprs, constants and parameters that evaluate alike."""
+    """Returns a key that is equal for jaxprs, constants and parameters that evaluate alike."""
     return keys.key_of(value, _special_key)
 
 
 def _special_key(value: Any) -> Hashable | None:
+    """Returns the key of a jaxpr or of a JAX scalar. None leaves any other value to `keys.key_of`."""
     if isinstance(value, (jex.Jaxpr, jex.ClosedJaxpr)):
         return jaxpr_key(versions.closed(value))
     # Each trace makes its scalars anew, so they must compare by value.
@@ -40,7 +41,7 @@ def _special_key(value: Any) -> Hashable | None:
 
 
 def _meaning(eqn: versions.Equation) -> object:
-    """What decides an equation's results, apart from its primitive and its operands."""
+    """Returns what decides an equation's results, apart from its primitive and its operands."""
     avals = [atom.aval for atom in eqn.invars]
     if eqn.primitive.name in _RULE_HOLDERS:
         return versions.sub_jaxprs(eqn)
@@ -58,13 +59,14 @@ def jaxpr_key(closed: versions.Jaxpr) -> Hashable:
     numbers: dict[jex.Var, int] = {}
 
     def atoms_key(atoms: Sequence[versions.Atom]) -> Hashable:
-        """Variables are numbered in the order in which they appear."""
+        """Describes a literal by its value, and a variable by the order in which it first appeared."""
         found = []
         for atom in atoms:
             if isinstance(atom, jex.Literal):
                 found.append((atom.aval, _key(atom.val)))
             else:
-                found.append((atom.aval, numbers.setdefault(atom, len(numbers))))
+                number = numbers.setdefault(atom, len(numbers))
+                found.append((atom.aval, number))
         return tuple(found)
 
     parts = [_key(closed.consts), atoms_key(jaxpr.constvars), atoms_key(jaxpr.invars)]
@@ -76,17 +78,20 @@ def jaxpr_key(closed: versions.Jaxpr) -> Hashable:
 
 @dataclasses.dataclass(frozen=True)
 class _KeptProgram:
+    """A jitted function that compares and hashes by the key of its program alone."""
+
     key: Hashable
     jitted: jax.stages.Wrapped = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(_KEPT_PROGRAMS)
 def _first_seen(program: _KeptProgram) -> _KeptProgram:
+    """Returns the first of the equal programs that the cache has seen, which may be compiled already."""
     return program
 
 
 def shared_jit(fn: Callable[..., object], args: Sequence[object]) -> jax.stages.Wrapped:
-    """`jax.jit` of `fn` with its results in a list, or of an earlier function that computes the same.
+    """Returns `fn` jitted, with its results in a list, or an earlier such function that computes the same.
 
     Do not differentiate it: equal programs can have different derivative rules.
     """
@@ -96,7 +101,11 @@ def shared_jit(fn: Callable[..., object], args: Sequence[object]) -> jax.stages.
 
 
 def call(fn: Flat, *args: jax.Array) -> list[jax.Array]:
-    """fn(*args). It closes over no tracer, and over no large array, since it may be kept."""
+    """Returns `fn(*args)`, by a shared compiled program if the call is eager.
+
+    `fn` must close over no tracer and over no large array, since its program may be kept.
+    """
     if not versions.is_eager() or any(isinstance(x, jax.core.Tracer) for x in args):
         return fn(*args)
-    return [*shared_jit(fn, args)(*args)]
+    jitted = shared_jit(fn, args)
+    return list(jitted(*args))

@@ -7,9 +7,9 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
 
-Frame = tuple[str, int]  # a file and a line
+Frame = tuple[str, int]  # This is the name of a file, and the number of a line in it.
 
-# What JAX raises for a missing or failing derivative or batching rule.
+# JAX raises one of these if a derivative or batching rule is missing or fails.
 DERIVATIVE_FAILURES = (NotImplementedError, ValueError, TypeError, AssertionError)
 
 
@@ -48,35 +48,40 @@ class EfficiencyWarning(UserWarning):
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\]([^/\\]+)")
-# Nobody's model is written in these.
+# Nobody's model is written in these packages, so a message never points into them.
 _FRAMEWORKS = ("jax", "flax", "flaxlap")
 
 
 def package_of(file: str) -> str | None:
-    """The installed package that holds `file`, or None for the user's own code."""
+    """Returns the installed package that holds `file`, or None for the user's own code."""
     found = _PACKAGE.search(file)
     return found[1] if found else None
 
 
 @functools.cache
 def _is_plumbing(file: str) -> bool:
-    if package := package_of(file):
+    """Tells whether the file is part of Python, of a framework or of flaxlap, and so not of the model."""
+    package = package_of(file)
+    if package:
         return package in _FRAMEWORKS
     return file.startswith((_OWN_FOLDER, _STANDARD_LIBRARY, "<string>", "<frozen"))
 
 
 def without_plumbing(stack: Iterable[Frame]) -> list[Frame]:
+    """Drops the frames of Python, the frameworks and flaxlap, which tell a user nothing."""
     return [(file, line) for file, line in stack if not _is_plumbing(file)]
 
 
 def describe(stack: Sequence[Frame]) -> str:
-    """The innermost line. If that is in an installed library, the user's line that called it too."""
-    own = next((frame for frame in stack if not package_of(frame[0])), stack[0])
-    return ", called from ".join(f"{file}:{line}" for file, line in dict.fromkeys([stack[0], own]))
+    """Names the innermost line. If that is in an installed library, adds the user's line that called it."""
+    innermost = stack[0]
+    users_frame = next((frame for frame in stack if not package_of(frame[0])), innermost)
+    shown = [innermost] if users_frame == innermost else [innermost, users_frame]
+    return ", called from ".join(f"{file}:{line}" for file, line in shown)
 
 
 def frames() -> list[Frame]:
-    """Of the present call, innermost first."""
+    """Returns the frames of the present call that may be part of the model, innermost first."""
     return without_plumbing((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
 
 

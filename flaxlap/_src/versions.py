@@ -142,7 +142,7 @@ def is_for_export(ctx: mlir.LoweringRuleContext) -> bool:
 
 
 def partitioned_devices(ctx: mlir.LoweringRuleContext) -> Sequence[Any] | None:
-    """As many devices as XLA will split this part of the program over, or None if it cannot ask us how.
+    """Returns as many devices as XLA will split this part over, or None if it cannot ask us how.
 
     They only stand in for the program's own. JAX tells those to a lowering rule only if the whole program has
     one concrete mesh, and refuses all other programs.

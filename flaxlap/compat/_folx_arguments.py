@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flaxlap._src import errors
 from flaxlap.compat._folx_results import with_rows
 
-# The point at which to differentiate, and a function from that point to the leaves of the arguments.
+# A chart is the point at which to differentiate, and a function from there to the leaves of the arguments.
 _Chart = tuple[list[jax.Array], Callable[[list[jax.Array]], list[Any]]]
 
 
 def _is_result(node: Any) -> bool:
-    """Recognises folx's own results too."""
+    """Tells whether the node is the result of an earlier call, be it ours or one of folx itself."""
     return hasattr(node, "dense_jacobian")
 
 
@@ -31,17 +31,23 @@ def _continued(leaves: Sequence[Any]) -> _Chart:
 
     def quadratic(result: Any, step: jax.Array) -> jax.Array:
         step = step.astype(result.x.dtype)
-        linear = jnp.tensordot(step, with_rows(result.dense_jacobian, count).astype(step.dtype), 1)
+        jacobian = with_rows(result.dense_jacobian, count).astype(step.dtype)
+        linear = jnp.tensordot(step, jacobian, 1)
         return result.x + linear + step[0] ** 2 / 2 * result.laplacian
 
     def leaves_at(point: list[jax.Array]) -> list[Any]:
         return [quadratic(leaf, point[0]) if _is_result(leaf) else leaf for leaf in leaves]
 
-    return [jnp.zeros(count, _real_dtype([result.x for result in results]))], leaves_at
+    dtype = _real_dtype([result.x for result in results])
+    origin = jnp.zeros(count, dtype)
+    return [origin], leaves_at
 
 
 def _integers_as_floats(fn: Callable[[list[Any]], Any], leaves: list[jax.Array]) -> list[jax.Array]:
-    """folx differentiates by integers too. One that `fn` needs as an integer, such as an index, stays one."""
+    """Converts integer leaves to floats, since folx differentiates by them too.
+
+    A leaf that `fn` needs as an integer, such as an index, stays one.
+    """
     dtype = _real_dtype(leaves)
     for i, leaf in enumerate(leaves):
         if jnp.issubdtype(leaf.dtype, jnp.integer):
@@ -49,7 +55,7 @@ def _integers_as_floats(fn: Callable[[list[Any]], Any], leaves: list[jax.Array])
             try:
                 jax.eval_shape(fn, converted)
             except (TypeError, ValueError, IndexError):
-                continue  # a mistake that has nothing to do with this leaf is raised again by the real call
+                continue  # A mistake that has nothing to do with this leaf is raised again by the real call.
             leaves = converted
     return leaves
 
@@ -83,13 +89,17 @@ def _displaced(leaves: Sequence[jax.Array], scales: Sequence[Any]) -> _Chart:
         if is_own_coordinate(leaf, scale):
             return coordinate
         if not jnp.issubdtype(leaf.dtype, jnp.inexact):
-            return leaf  # an index, a boolean or a key has rows of zeros
+            return leaf  # An index, a boolean or a key has rows of zeros.
         step = coordinate.astype(leaf.dtype)
         if scale is not None:
             step = step * jnp.broadcast_to(jnp.asarray(scale, leaf.dtype), leaf.shape)
         return leaf + step
 
-    return list(map(start, leaves, scales)), lambda point: list(map(leaf_at, leaves, scales, point))
+    def leaves_at(point: list[jax.Array]) -> list[Any]:
+        return list(map(leaf_at, leaves, scales, point))
+
+    origin = list(map(start, leaves, scales))
+    return origin, leaves_at
 
 
 def parametrise(

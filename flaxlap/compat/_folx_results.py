@@ -17,8 +17,8 @@ def with_rows(data: jax.Array, count: int) -> jax.Array:
 class DenseJacobian(NamedTuple):
     """Stands in for `folx.api.FwdJacobian`."""
 
-    data: jax.Array  # the flat input's axis comes first
-    x0_idx: None = None  # where folx keeps the inputs of a sparse Jacobian
+    data: jax.Array  # The first axis runs over the elements of all inputs.
+    x0_idx: None = None  # Here folx keeps the inputs of a sparse Jacobian.
 
     @classmethod
     def from_dense(cls, array: jax.Array) -> "DenseJacobian":

@@ -12,32 +12,41 @@ import jax.numpy as jnp
 import flaxlap
 from flaxlap._src import errors
 from flaxlap.compat import _folx_arguments
-from flaxlap.compat._folx_results import DenseJacobian as _Jacobian  # pickles hold these two names
+from flaxlap.compat._folx_results import DenseJacobian as _Jacobian  # Pickles hold these two names.
 from flaxlap.compat._folx_results import Result as _Result
 
 __all__ = ["ForwardLaplacianOperator", "batched_vmap", "forward_laplacian"]
 
 _RULES = "a rule, by `flaxlap.custom_laplacian` or `flaxlap.register_primitive_rule`"
+_OPERATOR = "`ForwardLaplacianOperator`, which gives the same numbers"
+# These names of folx have no stand-in. An error tells the user what to use in their place.
 _OUR_WAY = {
-    **dict.fromkeys(["register_function", "deregister_function", "wrap_forward_laplacian"], _RULES),
+    "register_function": _RULES,
+    "deregister_function": _RULES,
+    "wrap_forward_laplacian": _RULES,
     "warp_without_fwd_laplacian": "`jax.lax.stop_gradient`",
     "api": "`flaxlap.jets`, inside a rule",
     "experimental": "`flaxlap.nn.attention`",
-    **dict.fromkeys(
-        ["LaplacianOperator", "LoopLaplacianOperator", "ParallelLaplacianOperator"],
-        "`ForwardLaplacianOperator`, which gives the same numbers",
-    ),
+    "LaplacianOperator": _OPERATOR,
+    "LoopLaplacianOperator": _OPERATOR,
+    "ParallelLaplacianOperator": _OPERATOR,
 }
 
 
 def _as_result(x: jax.Array, blocks: list[jax.Array], laplacian: jax.Array) -> _Result:
     """Joins one output's Jacobians by each argument, with the axis of all inputs first."""
-    columns = [block.reshape(*x.shape, math.prod(block.shape[x.ndim :])) for block in blocks]
-    return _Result(x, _Jacobian(jnp.moveaxis(jnp.concatenate(columns, -1), -1, 0)), laplacian)
+    columns = []
+    for block in blocks:
+        input_count = math.prod(block.shape[x.ndim :])
+        columns.append(block.reshape(*x.shape, input_count))
+    joined = jnp.concatenate(columns, -1)
+    jacobian = _Jacobian(jnp.moveaxis(joined, -1, 0))
+    return _Result(x, jacobian, laplacian)
 
 
 def _results(fn: Callable[[Any], Any], coordinates: Any) -> Any:
     """Differentiates `fn`. As in folx, an output that does not vary stays a plain array."""
+    # The outputs pass through an identity, whose rule notes which of them arrive as jets.
     varies: dict[int, bool] = {}
 
     @flaxlap.custom_laplacian
@@ -46,7 +55,8 @@ def _results(fn: Callable[[Any], Any], coordinates: Any) -> Any:
 
     @watched.defrule
     def _rule(*leaves: Any) -> tuple[Any, ...]:
-        varies.update(enumerate(map(flaxlap.jets.is_jet, leaves)))
+        for i, leaf in enumerate(leaves):
+            varies[i] = flaxlap.jets.is_jet(leaf)
         return leaves
 
     def watched_fn(coordinates: Any) -> Any:
@@ -58,7 +68,10 @@ def _results(fn: Callable[[Any], Any], coordinates: Any) -> Any:
     jacobians, laplacians = tree.flatten_up_to(jet.jacobian), tree.flatten_up_to(jet.laplacian)
     results = []
     for i, value in enumerate(values):
-        results.append(_as_result(value, jacobians[i], laplacians[i]) if varies.get(i) else value)
+        if varies.get(i):
+            results.append(_as_result(value, jacobians[i], laplacians[i]))
+        else:
+            results.append(value)
     return tree.unflatten(results)
 
 
@@ -92,12 +105,13 @@ def forward_laplacian(
 def batched_vmap(
     fn: Callable[..., Any], max_batch_size: int, in_axes: Any = 0, out_axes: Any = 0
 ) -> Callable[..., Any]:
-    """`flaxlap.chunked_vmap`, with `out_axes`. Keyword arguments are not mapped."""
+    """Maps `fn` as `flaxlap.chunked_vmap` does, with `out_axes`. Keyword arguments are not mapped."""
 
     def is_none(axis: Any) -> bool:
         return axis is None
 
     def placed(axis: int | None, results: Any) -> Any:
+        """Moves the batch axis from the front to `axis`, or drops it if that is None."""
         if axis is None:
             return jax.tree.map(lambda result: result[0], results)
         return jax.tree.map(jax.vmap(lambda row: row, out_axes=axis), results)
@@ -130,7 +144,8 @@ class ForwardLaplacianOperator:
 
 
 def __getattr__(name: str) -> NoReturn:
-    if name in _OUR_WAY:  # not an AttributeError, whose message `from ... import` would drop
+    if name in _OUR_WAY:
+        # This is no AttributeError, since `from ... import` would drop the message of one.
         raise errors.UnsupportedError(
             f"flaxlap has no folx.{name}, which {errors.source_line()} asks for. Use {_OUR_WAY[name]}."
         )

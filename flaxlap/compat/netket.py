@@ -31,7 +31,7 @@ class KineticEnergy(netket.operator.KineticEnergy):
     Args:
         hilbert: A continuous Hilbert space.
         mass: One positive number, or one for each particle, or one for each coordinate.
-        dtype: That of the masses.
+        dtype: The dtype in which the masses are stored.
     """
 
     def __init__(
@@ -44,10 +44,13 @@ class KineticEnergy(netket.operator.KineticEnergy):
                 f"`mass` has shape {masses.shape} at {errors.source_line()}. Give one number, or one for "
                 f"each of the {particles} particles or of the {hilbert.size} coordinates."
             )
-        kinetic.check_masses(masses)  # NetKet traces them from here on
+        # The masses are checked now, since NetKet traces them from here on.
+        kinetic.check_masses(masses)
         super().__init__(hilbert, mass, dtype)
 
     def _expect_kernel(self, logpsi: Callable[..., jax.Array], params: Any, x: jax.Array) -> jax.Array:
-        of_positions = lambda r: jnp.squeeze(logpsi(params, r))
+        def of_positions(positions: jax.Array) -> jax.Array:
+            return jnp.squeeze(logpsi(params, positions))
+
         energy = flaxlap.operators.kinetic_energy(of_positions, masses=self.mass.real)
         return flaxlap.chunked_vmap(energy)(x)

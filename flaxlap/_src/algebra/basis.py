@@ -18,7 +18,7 @@ from flaxlap._src.algebra.polynomial import (
     simplest,
 )
 
-MAX_ROWS = 2000  # with the value's row
+MAX_ROWS = 2000  # The value's row counts as one of them.
 
 # Each row is filed under its pivot, a monomial that has coefficient 1 there and occurs in no other row.
 Basis = Mapping[Monomial, Polynomial]
@@ -44,10 +44,11 @@ class _Elimination:
         self.rows: dict[Monomial, dict[Monomial, Exact]] = {}
         self.most_rows = most_rows
         self._steps_left = _FIXED_STEPS + _STEPS_PER_TERM * sum(map(len, polynomials))
-        # For each monomial, the pivots of the rows that may hold it.
+        # This maps each monomial to the pivots of the rows that may hold it.
         self._holders: dict[Monomial, set[Monomial]] = collections.defaultdict(set)
 
     def _spend(self, terms: int, factor: Exact = 1) -> None:
+        """Counts the steps of multiplying so many terms by `factor`, and gives up when none are left."""
         self._steps_left -= terms * (1 + digits(factor) // _DIGITS_PER_STEP)
         if self._steps_left < 0:
             raise _GaveUp
@@ -123,7 +124,8 @@ class _Elimination:
         counts: collections.Counter[Monomial] = collections.Counter()
         for row in self.rows.values():
             counts.update(row.keys())
-        shared = {}  # only a term that several rows hold can cancel
+        # Only a term that several rows hold can cancel.
+        shared = {}
         for pivot, row in self.rows.items():
             terms = {monomial: entry for monomial, entry in row.items() if counts[monomial] > 1}
             if terms:

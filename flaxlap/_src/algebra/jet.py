@@ -31,7 +31,7 @@ class JetArray:
     def of(
         value: jax.Array, jacobian: Jacobian, laplacian: MaybeArray, square: MaybeArray = None
     ) -> "JetArray":
-        """From derivatives that only have to broadcast to `value`."""
+        """Makes a jet from derivatives that only have to broadcast to `value`."""
         value = jnp.asarray(value)
         if laplacian is not None and laplacian.shape != value.shape:
             laplacian = jnp.broadcast_to(laplacian, value.shape)

@@ -21,14 +21,15 @@ MAX_PAIRS = 1_000_000
 _TRIAL_PAIRS = 20_000
 
 Number = complex | Fraction | np.number | np.ndarray | jax.Array
-_Key = tuple[Monomial, bool]  # the flag marks an imaginary part
+_Key = tuple[Monomial, bool]  # The flag marks an imaginary part.
 _Terms = Mapping[_Key, Exact]
 
-# The functions of NumPy that stand for arithmetic which operators have.
+# These functions of NumPy stand for arithmetic that operators have.
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.power, np.negative, np.positive, np.square)
 
 
 def _collected(terms: Iterable[tuple[_Key, Exact]]) -> _Terms:
+    """Adds up the terms that have the same key, and drops those that cancel."""
     total: dict[_Key, Exact] = {}
     for key, factor in terms:
         total[key] = total[key] + factor if key in total else factor
@@ -45,12 +46,14 @@ def _over_one_denominator(terms: _Terms) -> tuple[_Terms, int]:
 
 
 def _product(left: _Terms, right: _Terms) -> _Terms:
+    """Multiplies two sums of terms. It works on whole numbers where it can, since fractions are slow."""
     left, left_denominator = _over_one_denominator(left)
     right, right_denominator = _over_one_denominator(right)
     total: dict[_Key, Exact] = {}
     for (left_monomial, left_imaginary), left_factor in left.items():
         for (right_monomial, right_imaginary), right_factor in right.items():
-            key = tuple(sorted(left_monomial + right_monomial)), left_imaginary != right_imaginary
+            monomial = tuple(sorted(left_monomial + right_monomial))
+            key = (monomial, left_imaginary != right_imaginary)
             factor = left_factor * right_factor
             if left_imaginary and right_imaginary:
                 factor = -factor
@@ -94,7 +97,9 @@ def _real_and_imaginary(x: object, role: str) -> tuple[Exact, Exact]:
 
 
 def _constant(real: Exact, imaginary: Exact) -> "Operator":
-    return Operator(None, _collected([(((), False), real), (((), True), imaginary)]))
+    """Returns the operator that multiplies by a complex number. Its monomial is the empty one."""
+    terms: dict[_Key, Exact] = {((), False): real, ((), True): imaginary}
+    return Operator(None, _collected(terms.items()))
 
 
 def _check_order(order: int) -> None:
@@ -124,7 +129,7 @@ def _check_cost(left: "Operator", right: "Operator") -> None:
             f"is {MAX_PAIRS}. Give a large second-order operator to `forward_laplacian` as `weights`, "
             "differentiate `lambda s: fn(x + s * v)` for a direction v, or estimate along random directions."
         )
-    if order <= 2:  # such an operator may run as `forward_laplacian` does, with no limit on the rows
+    if order <= 2:  # Such an operator may run as `forward_laplacian` does, with no limit on the rows.
         return
     # Dropping inputs never adds a row. So if the product needs too many on a few inputs, it does on all.
     count = left.inputs or 0
@@ -143,16 +148,21 @@ class Operator(misuse.RefusesMisuse):
     """A polynomial in the results of `flaxlap.partials`. It has `+`, `-`, `*`, `/` by a number, and `**`."""
 
     def __init__(self, inputs: int | None, own: _Terms, *summands: "Operator") -> None:
-        self.inputs = inputs  # None for a mere number
+        self.inputs = inputs  # This is the number of inputs, or None if the operator is a mere number.
         # A sum is collected on first use, or `sum` would take quadratic time.
         self._own, self._summands = own, summands
 
     @staticmethod
     def of(x: object) -> "Operator":
-        return x if isinstance(x, Operator) else _constant(*_real_and_imaginary(x, "a coefficient"))
+        """Returns `x` if it is an operator. A number becomes that multiple of the identity."""
+        if isinstance(x, Operator):
+            return x
+        real, imaginary = _real_and_imaginary(x, "a coefficient")
+        return _constant(real, imaginary)
 
     @functools.cached_property
     def _terms(self) -> _Terms:
+        """The terms of the whole sum. A loop collects them, since a long sum is too deep for recursion."""
         if not self._summands:
             return self._own
         terms: list[tuple[_Key, Exact]] = []
@@ -168,9 +178,11 @@ class Operator(misuse.RefusesMisuse):
         return max((len(monomial) for monomial, _ in self._terms), default=0)
 
     def part(self, imaginary: bool) -> Polynomial:
+        """Returns the imaginary part or the real part, as a polynomial with real coefficients."""
         return {monomial: factor for (monomial, flag), factor in self._terms.items() if flag == imaginary}
 
     def _inputs_with(self, other: "Operator") -> int | None:
+        """Returns the number of inputs of a sum or product of the two, and refuses two that disagree."""
         if None not in (self.inputs, other.inputs) and self.inputs != other.inputs:
             raise errors.ArgumentValueError(
                 f"Operators on {self.inputs} and on {other.inputs} inputs meet at {errors.source_line()}. "
@@ -183,8 +195,10 @@ class Operator(misuse.RefusesMisuse):
             return other + self
         other = Operator.of(other)
         # One side is collected now, or repeated doubling would take exponential time.
-        later, now = (self, other) if self._summands else (other, self)
-        return Operator(self._inputs_with(other), now._terms, later)
+        inputs = self._inputs_with(other)
+        if self._summands:
+            return Operator(inputs, other._terms, self)
+        return Operator(inputs, self._terms, other)
 
     def __mul__(self, other: "Operator | Number") -> Any:
         if _is_array_of_objects(other):
@@ -212,7 +226,7 @@ class Operator(misuse.RefusesMisuse):
 
     def __truediv__(self, other: Number) -> "Operator":
         if isinstance(other, Operator):
-            other.__rtruediv__(self)  # raises
+            other.__rtruediv__(self)  # This raises the error that explains the misuse.
         real, imaginary = _real_and_imaginary(other, "a divisor")
         square = real**2 + imaginary**2
         if not square:
@@ -222,10 +236,11 @@ class Operator(misuse.RefusesMisuse):
         return self * _constant(quotient(real, square), quotient(-imaginary, square))
 
     def __pow__(self, exponent: Number, modulus: object = None) -> "Operator":
+        # These two calls raise the errors that explain the misuse.
         if modulus is not None:
-            self.__mod__(modulus)  # raises
+            self.__mod__(modulus)
         if isinstance(exponent, Operator):
-            exponent.__rpow__(self)  # raises
+            exponent.__rpow__(self)
         count, imaginary = _real_and_imaginary(exponent, "a power")
         if imaginary or count < 0 or not isinstance(count, int):
             raise errors.ArgumentValueError(
@@ -248,7 +263,7 @@ class Operator(misuse.RefusesMisuse):
         arrays = []
         for operand in operands:
             if not (is_comparison or isinstance(operand, Operator) or _is_array_of_objects(operand)):
-                _real_and_imaginary(operand, "a coefficient")  # raises unless it is a scalar
+                _real_and_imaginary(operand, "a coefficient")  # This raises unless it is a scalar.
             arrays.append(np.asarray(operand).astype(object))
         return getattr(ufunc, method)(*arrays, **options)
 

@@ -17,7 +17,11 @@ from flaxlap._src.algebra.polynomial import Monomial, Polynomial, factorial
 
 
 class Table(NamedTuple):
-    """Row out[n] of a product gets factor[n] a[left[n]] b[right[n]], beside the terms with a value."""
+    """The product rule, as a list of summands.
+
+    Summand n adds factor[n] * a[left[n]] * b[right[n]] to row out[n] of the product of the jets a and b. The
+    summands in which one of the two gives its value are not listed.
+    """
 
     out: np.ndarray
     left: np.ndarray
@@ -30,16 +34,19 @@ class Span:
     """A basis of operators, and the table of the product rule for them."""
 
     size: int
-    pivots: dict[Monomial, int]  # for each row, a monomial that no other row holds, and the row's number
+    # Each row has a pivot, a monomial that no other row holds. This maps it to the number of the row.
+    pivots: dict[Monomial, int]
     rows: Sequence[Polynomial]
 
     @staticmethod
     def of(polynomials: Sequence[Polynomial]) -> "Span":
+        """Returns the span that the polynomials need, with its rows sorted by their order."""
         found = basis.find(polynomials)
         ceiling = polynomial.largest_exponent(polynomials)
         pivots = sorted(found, key=lambda monomial: (len(monomial), monomial))
         rows = [polynomial.within_range(found[pivot], ceiling) for pivot in pivots]
-        return Span(len(rows), {pivot: i for i, pivot in enumerate(pivots)}, rows)
+        row_of_pivot = {pivot: i for i, pivot in enumerate(pivots)}
+        return Span(len(rows), row_of_pivot, rows)
 
     @property
     def order(self) -> int:
@@ -61,7 +68,7 @@ class Span:
             for partner in partners[left[0]]:
                 for right in by_first_input[partner]:
                     if len(left) + len(right) > order:
-                        break  # the pivots are sorted by their order
+                        break  # The pivots are sorted by their order, so all later ones are too long.
                     yield left, right
 
     @functools.cached_property
@@ -79,5 +86,6 @@ class Span:
                 binomial = factorial(monomial) // (factorial(left) * factorial(right))
                 scale = self.rows[j][left] * self.rows[k][right]
                 entries.append((i, j, k, float(binomial * self.rows[i][monomial] / scale)))
-        *rows, factors = np.array(sorted(entries), float).reshape(-1, 4).T
-        return Table(rows[0].astype(int), rows[1].astype(int), rows[2].astype(int), factors)
+        columns = np.array(sorted(entries), float).reshape(-1, 4).T
+        out_rows, left_rows, right_rows, factors = columns
+        return Table(out_rows.astype(int), left_rows.astype(int), right_rows.astype(int), factors)

@@ -41,7 +41,7 @@ def _as_term(rows: Iterable[int], data: jax.Array) -> Term:
 
 
 def _slots(term: Term, span: Span) -> np.ndarray:
-    """For each row of the span, the slot of `term` that holds it, or -1."""
+    """Returns the slot of `term` that holds each row of the span, or -1 for a row that it lacks."""
     slots = np.full(span.size + 1, -1)
     slots[term.index.ravel()] = np.arange(term.width)
     return slots[:-1]
@@ -180,10 +180,15 @@ def _row_by_row(n: SplitJacobian, derivative: Callable[[Orders], MaybeArray], sp
 def symmetric_powers(
     present: Sequence[int], span: Span
 ) -> Iterator[dict[tuple[int, tuple[int, ...]], float]]:
-    """For k = 1, 2, ...: the factor of each product of k rows of n, in each row of n^k / k!."""
+    """Yields n^k / k! for k = 1, 2, ..., where n has only the rows in `present`.
+
+    Each power maps (one of its rows, k rows of n) to the factor that the product of those k has in that row.
+    """
     by_left: dict[int, list[tuple[int, int, float]]] = collections.defaultdict(list)
-    for i, j, k, c in zip(*(column.tolist() for column in span.table)):
-        by_left[j] += [(i, k, c)] * (k in present)
+    columns = [column.tolist() for column in span.table]
+    for i, j, k, c in zip(*columns):
+        if k in present:
+            by_left[j].append((i, k, c))
     power: dict[tuple[int, tuple[int, ...]], float] = {(i, (i,)): 1.0 for i in present}
     while power:
         yield power
@@ -193,23 +198,35 @@ def symmetric_powers(
                 power[i, tuple(sorted((*rows, k)))] += factor * c / (len(rows) + 1)
 
 
+def _present_rows(jets: Sequence[JetArray]) -> list[int]:
+    """Returns the rows that any of the jets stores, in order."""
+    rows: set[int] = set()
+    for jet in jets:
+        for term in jet.jacobian.terms:
+            rows.update(int(i) for i in term.index.flat if i >= 0)
+    return sorted(rows)
+
+
 def expanded(
     derivative: Callable[[list[list[jax.Array]]], list[jax.Array]], jets: Sequence[JetArray], span: Span
 ) -> list[list[Term]]:
-    """The rows of each result of any function, given its k-th derivative along k tangents of the `jets`."""
-    present = sorted(
-        {int(i) for jet in jets for term in jet.jacobian.terms for i in term.index.flat if i >= 0}
-    )
-    data = [
-        jet.jacobian.onto(np.array(present).reshape(-1, *[1] * jet.ndim), jet.dtype)
-        for jet in jets
-        if present
-    ]
+    """Returns the rows of each result of a function, given its k-th derivative along k tangents of `jets`."""
+    present = _present_rows(jets)
+    data = []
+    if present:
+        for jet in jets:
+            index = np.array(present).reshape(-1, *[1] * jet.ndim)
+            data.append(jet.jacobian.onto(index, jet.dtype))
     orders = []
     for power in symmetric_powers(present, span):
-        products = {rows: n for n, rows in enumerate(dict.fromkeys(rows for _, rows in power))}
-        tangents = [[x[slots] for x in data] for slots in np.searchsorted(present, [*products]).T]
+        # The derivative is taken once along each product of k rows, however many rows of the result need it.
+        distinct = dict.fromkeys(rows for _, rows in power)
+        products = {rows: n for n, rows in enumerate(distinct)}
+        tangents = []
+        for slots in np.searchsorted(present, list(products)).T:
+            tangents.append([x[slots] for x in data])
         out, picks = np.array([(i, products[rows]) for i, rows in power]).T
-        factors = np.array([*power.values()])
-        orders.append([_summed_by_row(out, factors, y[picks]) for y in jax.vmap(derivative)(tangents)])
+        factors = np.array(list(power.values()))
+        results = jax.vmap(derivative)(tangents)
+        orders.append([_summed_by_row(out, factors, y[picks]) for y in results])
     return [[merge(terms)] for terms in zip(*orders)]

@@ -69,7 +69,7 @@ class Linearised:
 
     @functools.cached_property
     def _tied_axes(self) -> list[list[int]]:
-        """For each jet and then each result, its axis in every tie that runs through all of them."""
+        """Lists the axes of each jet, and then of each result, in the ties that run through all of them."""
         shapes = [x.shape for x in (*self.values, *self.results)]
         tied: list[list[int]] = [[] for _ in shapes]
         for tie in self.ties:

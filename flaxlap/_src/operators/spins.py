@@ -35,7 +35,7 @@ def _configuration(argnums: int, args: Sequence[Any]) -> jax.Array:
 
 
 def _rotated(q: jax.Array, z: jax.Array) -> jax.Array:
-    """q_i exp(i z_i . sigma) to second order, which is all that a jet at z = 0 sees."""
+    """Returns q_i exp(i z_i . sigma) to second order, which is all that a jet at z = 0 sees."""
     rows = q.reshape(len(q), -1, 2)
     tangents = (rows[:, None, :, :, None] * jnp.asarray(1j * _PAULI, q.dtype)[None, :, None]).sum(3)
     shrunk = rows * (1 - jnp.sum(z * z, 1) / 2)[:, None, None].astype(q.dtype)
@@ -43,7 +43,7 @@ def _rotated(q: jax.Array, z: jax.Array) -> jax.Array:
 
 
 def _coefficient(name: str, value: Any, shapes: list[tuple[int, ...]], dtype: Any) -> jax.Array:
-    """`value`, which may have any of the shapes, broadcast to the last."""
+    """Checks that `value` has one of the shapes, and broadcasts it to the last of them."""
     array = inputs.real_array(name, value)
     if array.shape not in shapes:
         raise errors.ArgumentValueError(
@@ -57,7 +57,7 @@ def _weights(rows: jax.Array, columns: jax.Array, entries: jax.Array, sites: int
     size = 3 * sites
     if sites <= _MOST_SITES_FOR_DENSE_WEIGHTS or len(entries) > 16 * size:
         return jnp.zeros((size, size), entries.dtype).at[rows, columns].add(entries)
-    from jax.experimental import sparse  # slow to load
+    from jax.experimental import sparse  # It is imported only here, since it is slow to load.
 
     return sparse.BCOO((entries, jnp.stack([rows, columns], 1)), shape=(size, size))
 

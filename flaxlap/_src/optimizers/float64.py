@@ -21,7 +21,7 @@ _call_p.multiple_results = True
 
 
 def is_available() -> bool:
-    """Whether the devices compute in float64 themselves."""
+    """Tells whether the devices compute in float64 themselves."""
     return jax.default_backend() in ("cpu", "gpu")
 
 
@@ -48,30 +48,47 @@ def _batch(
     *,
     jaxpr: versions.Jaxpr,
 ) -> tuple[list[jax.Array], list[int | None]]:
+    """Batches the program with 64 bits enabled, and calls the batched one."""
     with jax.enable_x64(True):
         batched, result_dims = versions.batch_jaxpr(jaxpr, axis, dims)
         return _call_p.bind(*operands, jaxpr=batched), result_dims
 
 
 def _restricted(jaxpr: versions.Jaxpr, operands: Sequence[Any], moving: Sequence[int]) -> Callable[..., Any]:
-    """The program as a function of only the operands at the positions `moving`."""
-    return lambda *xs: versions.as_function(jaxpr)(*trees.replaced(operands, moving, xs))
+    """Returns the program as a function of only the operands at the positions `moving`."""
+
+    def of_moving(*moved: jax.Array) -> list[jax.Array]:
+        all_operands = trees.replaced(operands, moving, moved)
+        return versions.as_function(jaxpr)(*all_operands)
+
+    return of_moving
 
 
 def _jvp(operands: Sequence[jax.Array], tangents: Sequence[Any], *, jaxpr: versions.Jaxpr) -> Any:
-    """The tangents are a call of their own, so that reverse mode keeps the results out of its linear part."""
+    """Returns the results and their tangents.
+
+    The tangents come from a call of their own, so that reverse mode keeps the results out of its linear part.
+    """
     moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
     fn = _restricted(jaxpr, operands, moving)
-    result_tangents = call(
-        lambda: jax.jvp(fn, [operands[i] for i in moving], [tangents[i] for i in moving])[1]
-    )
-    return _call_p.bind(*operands, jaxpr=jaxpr), result_tangents
+
+    def push_forward() -> Any:
+        moving_operands = [operands[i] for i in moving]
+        moving_tangents = [tangents[i] for i in moving]
+        _, pushed = jax.jvp(fn, moving_operands, moving_tangents)
+        return pushed
+
+    result_tangents = call(push_forward)
+    results = _call_p.bind(*operands, jaxpr=jaxpr)
+    return results, result_tangents
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: versions.Jaxpr) -> list[Any]:
+    """Returns a cotangent for each operand in which the program is linear, and None for the others."""
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
 
     def pull_back() -> Any:
+        # A linear function has the same derivative everywhere, so it is taken at zero.
         zeros = [ad.zeros_like_aval(operands[i].aval) for i in linear]
         _, pull = jax.vjp(_restricted(jaxpr, operands, linear), *zeros)
         return pull([ad.instantiate_zeros(cotangent) for cotangent in cotangents])

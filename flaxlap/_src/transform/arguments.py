@@ -17,7 +17,16 @@ from flaxlap._src.nnx import interceptor
 KERNEL_CHOICES = ("auto", "xla", "native")
 
 
+def _as_list(argnums: Any) -> list[Any]:
+    return list(argnums) if isinstance(argnums, (tuple, list)) else [argnums]
+
+
+def _is_integer(number: Any) -> bool:
+    return isinstance(number, (int, np.integer)) and not isinstance(number, bool)
+
+
 def check_options(fn: Any, argnums: Any, kernels: Any) -> None:
+    """Refuses options that no call could make right, so that the error comes where they are given."""
     where = errors.source_line()
     if isinstance(fn, Operator):
         raise errors.ArgumentTypeError(
@@ -29,8 +38,8 @@ def check_options(fn: Any, argnums: Any, kernels: Any) -> None:
             f"`fn` is a {type(fn).__name__} at {where}, which cannot be called. Pass a function or an NNX "
             "module."
         )
-    numbers = argnums if isinstance(argnums, (tuple, list)) else [argnums]
-    if not numbers or not all(isinstance(n, (int, np.integer)) and not isinstance(n, bool) for n in numbers):
+    numbers = _as_list(argnums)
+    if not numbers or not all(map(_is_integer, numbers)):
         raise errors.ArgumentTypeError(
             f"`argnums` is {argnums!r} at {where}. Give the position of an argument, or a tuple of positions."
         )
@@ -45,13 +54,15 @@ def _holds_module(tree: Any) -> bool:
 
 
 def _dtype(leaf: Any) -> Any:
+    """Returns the dtype of a number or an array, and None for anything else."""
     if isinstance(leaf, (bool, int, float, complex)):
         return jnp.result_type(leaf)
     return leaf.dtype if isinstance(leaf, (jax.Array, np.ndarray, np.generic)) else None
 
 
 def _is_real(leaf: Any) -> bool:
-    return _dtype(leaf) is not None and jax.dtypes.issubdtype(_dtype(leaf), jnp.floating)
+    dtype = _dtype(leaf)
+    return dtype is not None and jax.dtypes.issubdtype(dtype, jnp.floating)
 
 
 def argnums_with_size(size: int, args: Sequence[Any]) -> int | tuple[int, ...] | None:
@@ -69,9 +80,40 @@ def argnums_with_size(size: int, args: Sequence[Any]) -> int | tuple[int, ...] |
     return None
 
 
+def _remedy_for_module(args: Sequence[Any]) -> str:
+    """Suggests the first argument that holds real floats, for a user whose `argnums` selects a module."""
+    for position, arg in enumerate(args):
+        if not _holds_module(arg) and any(map(_is_real, jax.tree.leaves(arg))):
+            return f"You probably want `argnums={position}`."
+    return "Select the model's input."
+
+
+def _check_differentiable(position: int, args: Sequence[Any], where: str) -> None:
+    """Refuses the argument at `position` unless all its leaves are real floats."""
+    if _holds_module(args[position]):
+        remedy = _remedy_for_module(args)
+        raise errors.ArgumentTypeError(
+            f"`argnums` selects an NNX module, argument {position}, at {where}. {remedy}"
+        )
+    for leaf in jax.tree.leaves(args[position]):
+        if _is_real(leaf):
+            continue
+        dtype = _dtype(leaf)
+        kind = type(leaf).__name__ if dtype is None else dtype
+        if "complex" in str(kind):
+            remedy = "Pass its real and imaginary parts, and join them inside the function."
+        else:
+            remedy = "Convert it to a float, or leave it out of `argnums`."
+        raise errors.ArgumentTypeError(
+            f"Differentiated inputs must be real floats, but argument {position} holds {kind} at "
+            f"{where}. {remedy}"
+        )
+
+
 def positions(argnums: Any, args: Sequence[Any]) -> list[int]:
-    """The differentiated positions, each checked to hold real floats."""
-    numbers, where = list(argnums) if isinstance(argnums, (tuple, list)) else [argnums], errors.source_line()
+    """Returns the differentiated positions, counted from 0, and checks that each holds real floats."""
+    numbers = _as_list(argnums)
+    where = errors.source_line()
     if not all(-len(args) <= n < len(args) for n in numbers):
         raise errors.ArgumentValueError(
             f"`argnums` is {argnums}, but the call at {where} has {len(args)} positional arguments. "
@@ -83,26 +125,7 @@ def positions(argnums: Any, args: Sequence[Any]) -> list[int]:
             f"`argnums` {argnums} names an argument twice at {where}. Name each once."
         )
     for position in chosen:
-        if _holds_module(args[position]):
-            floats = [
-                i
-                for i, x in enumerate(args)
-                if not _holds_module(x) and any(map(_is_real, jax.tree.leaves(x)))
-            ]
-            remedy = f"You probably want `argnums={floats[0]}`." if floats else "Select the model's input."
-            raise errors.ArgumentTypeError(
-                f"`argnums` selects an NNX module, argument {position}, at {where}. {remedy}"
-            )
-        for leaf in jax.tree.leaves(args[position]):
-            if not _is_real(leaf):
-                kind = type(leaf).__name__ if _dtype(leaf) is None else _dtype(leaf)
-                remedy = "Convert it to a float, or leave it out of `argnums`."
-                if "complex" in str(kind):
-                    remedy = "Pass its real and imaginary parts, and join them inside the function."
-                raise errors.ArgumentTypeError(
-                    f"Differentiated inputs must be real floats, but argument {position} holds {kind} at "
-                    f"{where}. {remedy}"
-                )
+        _check_differentiable(position, args, where)
     if not jax.tree.leaves([args[position] for position in chosen]):
         raise errors.ArgumentValueError(
             f"The differentiated argument holds no array at {where}. Check `argnums`."
@@ -115,18 +138,25 @@ def call_on_copies(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     owner = fn.__self__ if inspect.ismethod(fn) and copies.is_module(fn.__self__) else None
     everything = [fn if owner is None else owner, *args, *kwargs.values()]
     # Only what holds an NNX object is rebuilt; all else reaches `fn` as it was passed.
-    holders = {i: x for i, x in enumerate(everything) if any(map(copies.is_nnx_object, copies.leaves(x)))}
+    holders = {}
+    for i, x in enumerate(everything):
+        if any(map(copies.is_nnx_object, copies.leaves(x))):
+            holders[i] = x
 
     def call(copy: copies.Copy) -> Any:
         for root in filter(copies.is_nnx_object, copies.leaves(copy.tree)):
             interceptor.intercept_in_place(root)
         callee, *given = [copy.tree.get(i, x) for i, x in enumerate(everything)]
         if inspect.ismethod(fn) and owner is not None and fn != getattr(owner, "__call__", None):  # noqa: B004
+            # The method is bound to the copy of its module.
             callee = fn.__func__.__get__(callee)
-        return callee(*given[: len(args)], **dict(zip(kwargs, given[len(args) :])))
+        positional = given[: len(args)]
+        keywords = dict(zip(kwargs, given[len(args) :]))
+        return callee(*positional, **keywords)
 
     def in_jax(arrays: Sequence[np.ndarray]) -> copies.Copy:
-        chosen = {*map(id, arrays)}
+        """Makes a new copy, in which these NumPy arrays are JAX arrays."""
+        chosen = {id(array) for array in arrays}
         return copies.Copy(holders, lambda x: jnp.array(x) if id(x) in chosen else x)
 
     # State stays in NumPy, for code that reads it while tracing, unless the call writes it. NumPy cannot take
@@ -135,10 +165,13 @@ def call_on_copies(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     try:
         out = call(copy)
     except jax.errors.TracerArrayConversionError:
-        if not (held := [x for x in copy.originals if isinstance(x, np.ndarray)]):
+        held = [x for x in copy.originals if isinstance(x, np.ndarray)]
+        if not held:
             raise
         return call(in_jax(held))
-    if written := copy.overwritten():
-        with contextlib.suppress(TypeError):  # the write is one that only NumPy can do
+    written = copy.overwritten()
+    if written:
+        # A TypeError means that only NumPy can do the write, so the first result stands.
+        with contextlib.suppress(TypeError):
             return call(in_jax(written))
     return out

@@ -57,11 +57,17 @@ def _quadratic_form(polynomial: Polynomial) -> Polynomial:
 
 @dataclasses.dataclass(frozen=True)
 class _Weighted:
-    """The rows of `forward_laplacian`: each input that occurs, and tr(W H)."""
+    """The rows that `forward_laplacian` carries: the derivative by each input that occurs, and tr(W H).
+
+    Attributes:
+        pivots: The number of the row that holds each first derivative.
+        rows: Those first derivatives, in the order of their numbers.
+        form: W, as a polynomial of second order. It is empty if no operator has a second derivative.
+    """
 
     pivots: dict[Monomial, int]
     rows: Sequence[Polynomial]
-    form: Polynomial  # W, as a polynomial
+    form: Polynomial
 
     @staticmethod
     def of(polynomials: Sequence[Polynomial]) -> "_Weighted | None":
@@ -79,43 +85,69 @@ class _Weighted:
         if form:
             form = within_range(form, largest_exponent(polynomials))
         elif len(polynomials) < MAX_ROWS:
-            return None  # first derivatives alone are taken along the operators, if those are few enough
+            # First derivatives alone are taken along the operators, if those are few enough.
+            return None
         pivots: dict[Monomial, int] = {(i,): row for row, i in enumerate(sorted(inputs))}
         return _Weighted(pivots, [{pivot: 1} for pivot in pivots], form)
 
     def metric(self, dtype: jnp.dtype) -> Metric:
-        size, entries = len(self.rows), np.array([*map(float, self.form.values())])
-        left, right = np.array([[self.pivots[i,] for i in pair] for pair in self.form], int).reshape(-1, 2).T
+        """Returns W as a symmetric matrix over the rows, in the cheapest form that holds it."""
+        size = len(self.rows)
+        entries = np.array([float(factor) for factor in self.form.values()])
+        left = np.array([self.pivots[(i,)] for i, _ in self.form], int)
+        right = np.array([self.pivots[(j,)] for _, j in self.form], int)
         if (left == right).all():
-            diagonal = np.bincount(left, entries, size)
-            return Diagonal(size, None if (diagonal == 1).all() else jnp.asarray(diagonal, dtype))
-        rows, columns, halves = np.append(left, right), np.append(right, left), np.tile(entries / 2, 2)
-        lists = jnp.asarray(rows, jnp.int32), jnp.asarray(columns, jnp.int32), jnp.asarray(halves, dtype)
-        return Sparse(size, *lists).cheapest()
+            diagonal = np.bincount(left, weights=entries, minlength=size)
+            is_identity = (diagonal == 1).all()
+            return Diagonal(size, None if is_identity else jnp.asarray(diagonal, dtype))
+        # Half of each coefficient goes to W[i, j], and half to W[j, i].
+        rows = jnp.asarray(np.append(left, right), jnp.int32)
+        columns = jnp.asarray(np.append(right, left), jnp.int32)
+        halves = jnp.asarray(np.tile(entries / 2, 2), dtype)
+        return Sparse(size, rows, columns, halves).cheapest()
+
+
+def _seed(x: jax.Array, entries: Sequence[Sequence[tuple[int, float]]]) -> JetArray:
+    """Returns the jet of one input leaf, given the pairs (row, coefficient) of each of its elements."""
+    # Slot k holds the k-th pair of every element, and is dead for an element that has fewer.
+    slots = list(itertools.zip_longest(*entries, fillvalue=(DEAD, 0.0)))
+    pairs = np.array(slots).reshape(len(slots), *x.shape, 2)
+    index = pairs[..., 0].astype(int)
+    data = pairs[..., 1]
+    if (data == 1).all():
+        data = np.ones((len(slots),) + (1,) * x.ndim)
+    terms = tidy(jnp.asarray(data, x.dtype), index)
+    return JetArray.of(x, Jacobian.of(x.shape, terms), None)
 
 
 def _seeds(inputs: Sequence[jax.Array], rows: Sequence[Polynomial]) -> list[JetArray]:
-    """Row b of input m is b applied to that input: b's coefficient of the m-th partial."""
-    entries: list[list[tuple[int, float]]] = [[] for x in inputs for _ in range(x.size)]
+    """Returns the jet of each input leaf.
+
+    A row's operator, applied to the m-th input element, gives its own coefficient of the m-th partial.
+    """
+    size = sum(x.size for x in inputs)
+    entries: list[list[tuple[int, float]]] = [[] for _ in range(size)]
     for row, polynomial in enumerate(rows):
-        for monomial in (monomial for monomial in polynomial if len(monomial) == 1):
-            entries[monomial[0]].append((row, float(polynomial[monomial])))
-    seeds, rest = [], iter(entries)
+        for monomial, factor in polynomial.items():
+            if len(monomial) == 1:
+                entries[monomial[0]].append((row, float(factor)))
+    seeds = []
+    start = 0
     for x in inputs:
-        slots = [*itertools.zip_longest(*itertools.islice(rest, x.size), fillvalue=(DEAD, 0.0))]
-        index, data = np.moveaxis(np.array(slots).reshape(len(slots), *x.shape, 2), -1, 0)
-        data = data if (data != 1).any() else np.ones((len(slots), *[1] * x.ndim))
-        seeds.append(
-            JetArray.of(x, Jacobian.of(x.shape, tidy(jnp.asarray(data, x.dtype), index.astype(int))), None)
-        )
+        stop = start + x.size
+        seeds.append(_seed(x, entries[start:stop]))
+        start = stop
     return seeds
 
 
 def _rules_up_to(order: int) -> staging.Session:
-    """Users' rules give two derivatives, and `inner` needs one W. Beyond that their functions are read."""
-    unusable = [staging.inner_p, staging.add_to_laplacian_p] + [staging.value_p, staging.elementwise_p] * (
-        order > 2
-    )
+    """Returns a session that sets aside the users' rules which cannot serve operators of this order.
+
+    Their rules give two derivatives, and `inner` needs one W. Beyond that, their functions are read.
+    """
+    unusable = [staging.inner_p, staging.add_to_laplacian_p]
+    if order > 2:
+        unusable += [staging.value_p, staging.elementwise_p]
     return staging.Session([primitive.name for primitive in unusable])
 
 
@@ -128,7 +160,8 @@ def _times(factor: Exact, x: jax.Array) -> jax.Array:
     while not _is_in_range(factor, x.dtype):
         exponent = -jnp.finfo(x.dtype).minexp // 2
         step = Fraction(2) ** (exponent if binary_exponent(factor) > 0 else -exponent)
-        x = jax.lax.optimization_barrier(float(step) * x)  # XLA would join the steps again
+        # Without the barrier, XLA would join the steps again.
+        x = jax.lax.optimization_barrier(float(step) * x)
         factor = factor / step
     return x if factor == 1 else float(factor) * x
 
@@ -138,13 +171,15 @@ def _stacked(values: Sequence[Any], shape: tuple[int, ...], like: Operand) -> ja
     if all(value.dtype == jax.dtypes.float0 for value in values):
         return np.zeros(shape + like.shape, like.dtype if is_differentiable(like) else jax.dtypes.float0)
     values = [jnp.zeros(like.shape, like.dtype) if x.dtype == jax.dtypes.float0 else x for x in values]
-    with jax.numpy_dtype_promotion("standard"):  # some of the operators may be complex
+    with jax.numpy_dtype_promotion("standard"):  # Some of the operators may be complex.
         return jnp.stack(values).reshape(shape + like.shape)
 
 
 def _row(y: Operand, number: int) -> jax.Array:
+    """Returns one row of the derivatives of `y`, with zeros where none is stored."""
     jacobian, _ = derivatives_of(y)
-    return jacobian.onto(np.full((1,) * (y.ndim + 1), number), y.dtype)[0]
+    index = np.full((1,) * (y.ndim + 1), number)
+    return jacobian.onto(index, y.dtype)[0]
 
 
 def _wrong_size(expected: int, size: int, call: UserCall) -> errors.ArgumentValueError:
@@ -169,13 +204,17 @@ class Request:
     def __init__(self, operators: Any) -> None:
         leaves, self._tree = jax.tree.flatten(operators)
         self._operators: list[Operator] = []
-        self._shapes: list[tuple[int, ...]] = []  # of each leaf, which is one operator or an array of them
+        # Each leaf is one operator or an array of them, and has its shape here.
+        self._shapes: list[tuple[int, ...]] = []
         for leaf in leaves:
-            is_array = isinstance(leaf, np.ndarray)
-            self._operators += map(Operator.of, np.asarray(leaf).flat if is_array else [leaf])
-            self._shapes.append(leaf.shape if is_array else ())
+            if isinstance(leaf, np.ndarray):
+                self._operators.extend(map(Operator.of, np.asarray(leaf).flat))
+                self._shapes.append(leaf.shape)
+            else:
+                self._operators.append(Operator.of(leaf))
+                self._shapes.append(())
         self._parts = [(operator.part(False), operator.part(True)) for operator in self._operators]
-        polynomials = [*filter(None, itertools.chain(*self._parts))]
+        polynomials = [part for part in itertools.chain(*self._parts) if part]
         if largest_exponent(polynomials) > _LARGEST_EXPONENT:
             raise errors.ArgumentValueError(
                 f"An operator at {errors.source_line()} has a coefficient above 2**{_LARGEST_EXPONENT}, at "
@@ -191,8 +230,11 @@ class Request:
 
     @property
     def carried(self) -> tuple[str, ...]:
-        second = [self._basis.form] if isinstance(self._basis, _Weighted) and self._basis.form else []
-        return "1", *map(show, [*self._basis.rows, *second])
+        """The operator of each row as text, beginning with the value's."""
+        polynomials = list(self._basis.rows)
+        if isinstance(self._basis, _Weighted) and self._basis.form:
+            polynomials.append(self._basis.form)
+        return "1", *map(show, polynomials)
 
     def _applied(self, polynomial: Polynomial, y: Operand, row: Callable[[int], jax.Array]) -> jax.Array:
         """Puts a real operator together from the value and the rows of `y`."""
@@ -211,10 +253,13 @@ class Request:
             if monomial in basis.pivots:
                 i = basis.pivots[monomial]
                 factors[i] = quotient(factor, basis.rows[i][monomial])
+        # Many rows are summed by one product. Factors that do not fit the dtype need steps of their own.
         together = {i: float(factor) for i, factor in factors.items() if _is_in_range(factor, y.dtype)}
         if len(together) > 4:
-            rows = jacobian.onto(np.reshape([*together], (-1, *[1] * y.ndim)), y.dtype)
-            terms.append(jnp.tensordot(np.array([*together.values()], y.dtype), rows, 1, precision=HIGHEST))
+            index = np.reshape(list(together), (-1,) + (1,) * y.ndim)
+            rows = jacobian.onto(index, y.dtype)
+            coefficients = np.array(list(together.values()), y.dtype)
+            terms.append(jnp.tensordot(coefficients, rows, 1, precision=HIGHEST))
             factors = {i: factor for i, factor in factors.items() if i not in together}
         terms += [_times(factor, row(i)) for i, factor in factors.items()]
         return filled(add(*terms), value)
@@ -251,10 +296,13 @@ class Request:
         for are_rows, members in itertools.groupby(with_rows, key=lambda member: member[1] is not None):
             run = list(members)
             if are_rows and len(run) > tuning.MAX_SLICED_RUNS:
-                index = np.reshape([number for _, number in run], (-1, *[1] * y.ndim))
-                blocks.append(derivatives_of(y)[0].onto(index, y.dtype))
+                numbers = [number for _, number in run]
+                index = np.reshape(numbers, (-1,) + (1,) * y.ndim)
+                jacobian, _ = derivatives_of(y)
+                blocks.append(jacobian.onto(index, y.dtype))
             else:
-                blocks.append(_stacked([self._value(parts, y, row) for parts, _ in run], (len(run),), y))
+                values = [self._value(parts, y, row) for parts, _ in run]
+                blocks.append(_stacked(values, (len(run),), y))
         with jax.numpy_dtype_promotion("standard"):
             return jnp.concatenate(blocks).reshape(shape + y.shape)
 
@@ -276,7 +324,9 @@ class Request:
         return self._tree.unflatten(results)
 
     def evaluate(self, call: UserCall, kernels: str, journal: list[Step] | None = None) -> Any:
-        inputs, basis = jax.tree.leaves(call.inputs()), self._basis
+        """Applies the operators in one call of the user's function. Its steps are added to `journal`."""
+        inputs = jax.tree.leaves(call.inputs())
+        basis = self._basis
         size = sum(x.size for x in inputs)
         for operator in self._operators:
             if operator.inputs is not None and operator.inputs != size:
@@ -284,10 +334,13 @@ class Request:
         if isinstance(basis, Span):
             context = Context(OperatorAlgebra(basis), kernels, journal, _rules_up_to(basis.order))
         else:
-            context = Context(LaplacianAlgebra(basis.metric(weights.dtype_for(inputs))), kernels, journal)
+            metric = basis.metric(weights.dtype_for(inputs))
+            context = Context(LaplacianAlgebra(metric), kernels, journal)
 
         def of_program(program: Program) -> Any:
-            return self._results(program.on_jets(_seeds(inputs, basis.rows), context), program.tree)
+            seeds = _seeds(inputs, basis.rows)
+            outputs = program.on_jets(seeds, context)
+            return self._results(outputs, program.tree)
 
         return call.run(of_program)
 

@@ -1,7 +1,6 @@
 """The forward Laplacian."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,29 +31,44 @@ class Jet(NamedTuple):
     laplacian: Any
 
 
-def _by_leaf(y: jax.Array, dense: MaybeArray, inputs: Sequence[jax.Array]) -> list[jax.Array | np.ndarray]:
-    """One output's Jacobian by each input leaf."""
+def _split_by_input(
+    y: jax.Array, dense: MaybeArray, inputs: Sequence[jax.Array]
+) -> list[jax.Array | np.ndarray]:
+    """Cuts the Jacobian of `y` into a block for each input leaf, with the shapes that `jax.jacfwd` gives.
+
+    The first axis of `dense` runs over the elements of all inputs. It is None if `y` has no derivatives.
+    """
     if dense is None:
         return [np.zeros(y.shape + x.shape, jax.dtypes.float0) for x in inputs]
-    edges = [0, *itertools.accumulate(x.size for x in inputs)]
-    return [
-        jnp.moveaxis(dense[a:b], 0, -1).reshape(y.shape + x.shape)
-        for x, a, b in zip(inputs, edges, edges[1:])
-    ]
+    blocks: list[jax.Array | np.ndarray] = []
+    start = 0
+    for x in inputs:
+        stop = start + x.size
+        block = jnp.moveaxis(dense[start:stop], 0, -1)
+        blocks.append(block.reshape(y.shape + x.shape))
+        start = stop
+    return blocks
 
 
 def _scaled(y: jax.Array, laplacian: MaybeArray, factor: MaybeArray) -> jax.Array | np.ndarray:
+    """Returns the Laplacian of `y`, times the scalar factor that was taken out of W, if there is one."""
     if laplacian is None:
         return np.zeros(y.shape, jax.dtypes.float0)
-    return laplacian if factor is None else laplacian * factor.astype(y.dtype)
+    if factor is None:
+        return laplacian
+    return laplacian * factor.astype(y.dtype)
 
 
 def evaluate(call: UserCall, weights: Any, kernels: str, journal: list[Step] | None = None) -> Any:
-    inputs, input_tree = jax.tree.flatten(x := call.inputs())
+    """Returns the `Jet` of one call, with its auxiliary data if any. Its steps are added to `journal`."""
+    x = call.inputs()
+    inputs, input_tree = jax.tree.flatten(x)
     metric, factor = _weights.read(weights, x)
 
     def outputs_of(program: Program) -> bases.Outputs:
-        context, is_pure = Context(LaplacianAlgebra(metric), kernels, journal), not program.jaxpr.effects
+        """Runs the program along the directions that suit the form of W."""
+        context = Context(LaplacianAlgebra(metric), kernels, journal)
+        is_pure = not program.jaxpr.effects
         if is_pure and isinstance(metric, Factored):
             return bases.under_low_rank(program, inputs, metric.factor, context)
         if is_pure and isinstance(weights, _weights.BlockDiagonal) and metric.size:
@@ -63,12 +77,14 @@ def evaluate(call: UserCall, weights: Any, kernels: str, journal: list[Step] | N
 
     def jet_of(program: Program) -> Jet:
         outputs = outputs_of(program)
-        parts = (
-            [y for y, _, _ in outputs],
-            [input_tree.unflatten(_by_leaf(y, dense, inputs)) for y, dense, _ in outputs],
-            [_scaled(y, laplacian, factor) for y, _, laplacian in outputs],
-        )
-        return Jet(*map(program.tree.unflatten, parts))
+        values = []
+        jacobians = []
+        for y, dense, _ in outputs:
+            values.append(y)
+            jacobians.append(input_tree.unflatten(_split_by_input(y, dense, inputs)))
+        laplacians = [_scaled(y, laplacian, factor) for y, _, laplacian in outputs]
+        unflatten = program.tree.unflatten
+        return Jet(unflatten(values), unflatten(jacobians), unflatten(laplacians))
 
     return call.run(jet_of)
 

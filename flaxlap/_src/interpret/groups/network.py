@@ -28,11 +28,18 @@ def _slots_of_a_point(x: JetArray) -> int:
     return len(x.jacobian.cover([x.ndim - 1])) if x.ndim and x.jacobian.terms else 0
 
 
+def _count_directions(jets: Sequence[JetArray]) -> int:
+    """Counts the directions along which any of the jets has a derivative."""
+    directions: set[int] = set()
+    for x in jets:
+        for term in x.jacobian.terms:
+            directions.update(term.index.ravel().tolist())
+    return len(directions - {support.DEAD})
+
+
 def _obstacle(call: Call, points: int) -> str | None:
-    metric, indices = (
-        call.context.algebra.metric,
-        [term.index for x in call.jets for term in x.jacobian.terms],
-    )
+    """Returns the reason why the network does not run as one kernel, or None if it can."""
+    metric = call.context.algebra.metric
     if call.context.kernels == "xla":
         return 'kernels="xla"'
     if stacking.is_wanted(call.context):
@@ -46,9 +53,10 @@ def _obstacle(call: Call, points: int) -> str | None:
         if slots > tuning.MAX_SLOTS_OF_MANY_POINTS:
             return f"with {slots} slots for each point, a kernel for each layer is as fast"
         return None
-    directions = len({i for index in indices for i in index.ravel().tolist()} - {support.DEAD})
+    directions = _count_directions(call.jets)
     is_full = metric is not None and not isinstance(metric, Diagonal)
-    if directions > (tuning.MAX_NETWORK_ROWS_OF_FULL_METRIC if is_full else tuning.MAX_NETWORK_ROWS):
+    most_directions = tuning.MAX_NETWORK_ROWS_OF_FULL_METRIC if is_full else tuning.MAX_NETWORK_ROWS
+    if directions > most_directions:
         return f"with {directions} directions, a kernel for each layer is as fast"
     return None
 
@@ -62,7 +70,9 @@ def network(call: Call) -> Sequence[Operand] | Declined:
         return Declined(obstacle)
     own = [x for name, x in zip(call.node.operands, call.args) if name.depends]
     # The Jacobian of the input itself is a broadcast one, which all samples share.
-    shared = {id(t.data) for x in call.jets for t in x.jacobian.terms if t.data.size == 1}
+    shared: set[int] = set()
+    for jet in call.jets:
+        shared.update(id(term.data) for term in jet.jacobian.terms if term.data.size == 1)
     samples = [x for x in arrays_of(own) if id(x) not in shared]
     skeletons: list[Operand] = []
     journal = None if context.journal is None else context.journal[:0]

@@ -48,14 +48,12 @@ class Picked(Form):
 
 def second_derivative(node: Node) -> versions.Jaxpr | None:
     """Traces the second derivative of a `custom_jvp` function. None unless that is real and elementwise."""
-    (like, *others), varying = node.results, [i for i, x in enumerate(node.operands) if x.varies]
+    like, *others = node.results
+    varying = [i for i, x in enumerate(node.operands) if x.varies]
     alike = all((x.shape, x.dtype) == (like.shape, like.dtype) for x in node.varying)
-    if (
-        others
-        or not alike
-        or not jnp.issubdtype(like.dtype, jnp.floating)
-        or varying[0] < node.params["num_consts"]
-    ):
+    if others or not alike or not jnp.issubdtype(like.dtype, jnp.floating):
+        return None
+    if varying[0] < node.params["num_consts"]:
         return None
 
     def both(
@@ -64,8 +62,10 @@ def second_derivative(node: Node) -> versions.Jaxpr | None:
         fn = lambda *y: node.apply(*trees.replaced(operands, varying, y))
         return jax.jvp(lambda y: jax.jvp(fn, y, v)[1], [x], [u])
 
+    operand_types = [x.aval for x in node.operands]
+    varying_types = [x.aval for x in node.varying]
     try:
-        program = jax.make_jaxpr(both)([x.aval for x in node.operands], *[[x.aval for x in node.varying]] * 3)
+        program = jax.make_jaxpr(both)(operand_types, varying_types, varying_types, varying_types)
     except errors.DERIVATIVE_FAILURES:
         return None
     ties = axes.ties_through(program, constants=len(node.operands))
@@ -76,7 +76,7 @@ def second_derivative(node: Node) -> versions.Jaxpr | None:
 
 
 def _is_ordinary_factor(graph: Graph, factor: Value) -> bool:
-    """Whether it is known to be far from a change of units."""
+    """Tells whether the factor is a known constant of ordinary size, and so is no change of units."""
     factor, _ = before_broadcast(graph, factor, range(factor.ndim))
     if factor.constant is None or (isinstance(factor.constant, Folded) and factor.size > 1):
         return False
@@ -93,7 +93,7 @@ def _is_curved(step: Node) -> bool:
 
 
 def _sets_a_scale(graph: Graph, step: Node) -> bool:
-    """Whether the step can make derivatives far larger or smaller than its result."""
+    """Tells whether the step can make derivatives far larger or smaller than its result."""
     if step.name == "custom_jvp_call":
         return programs.holds(versions.sub_jaxprs(step.source.equation)[0], *_SINGULAR)
     if step.name in ("mul", "div") and not _is_curved(step):
@@ -104,12 +104,16 @@ def _sets_a_scale(graph: Graph, step: Node) -> bool:
 
 
 def _long_and_shared(graph: Graph, steps: Collection[Node], ends: set[Value]) -> set[Value]:
-    """Where to cut a recurrence that feeds many chains, each of which would repeat all of it."""
-    fed: dict[Value, set[Value]] = {}  # up to two of the ends that a value leads to
-    for node in reversed([*steps]):
+    """Returns where to cut a recurrence that feeds many chains, each of which would repeat all of it."""
+    # This maps each value to the ends that it leads to. Two are enough to show that it is shared.
+    fed: dict[Value, set[Value]] = {}
+    for node in reversed(list(steps)):
         y = node.results[0]
-        later = {end for r in graph.readers[y] if r and r in steps for end in fed[r.results[0]]}
-        fed[y] = {y} if y in ends else {*itertools.islice(later, 2)}
+        later: set[Value] = set()
+        for reader in graph.readers[y]:
+            if reader and reader in steps:
+                later.update(fed[reader.results[0]])
+        fed[y] = {y} if y in ends else set(itertools.islice(later, 2))
     lengths: dict[Value, int] = {}
     cuts = set()
     for node in steps:
@@ -137,11 +141,15 @@ def matcher(graph: Graph) -> Matcher:
         return step.name == "select_n" and not all(x.varies for x in step.operands[1:])
 
     def find_bases(cuts: set[Value]) -> dict[Node, Value]:
+        """Maps each step whose operands all have one base to that base. A cut value is a base itself."""
         bases: dict[Node, Value] = {}
         for node in filter(is_step, graph.active):
-            makers = {x: None if x in cuts else graph.producer(x) for x in node.varying}
-            if len(own := {bases.get(maker, x) if maker else x for x, maker in makers.items()}) == 1:
-                bases[node] = own.pop()
+            operand_bases = set()
+            for x in node.varying:
+                maker = None if x in cuts else graph.producer(x)
+                operand_bases.add(bases.get(maker, x) if maker else x)
+            if len(operand_bases) == 1:
+                bases[node] = operand_bases.pop()
         return bases
 
     # What some other node reads exists in full anyway, so later steps start from there.

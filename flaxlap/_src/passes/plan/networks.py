@@ -25,9 +25,13 @@ _PointsOf = Callable[[Node], int | None]
 
 
 def _is_known(eqn: versions.Equation) -> bool:
-    if eqn.primitive.name in ("custom_jvp_call", "jit"):
-        return all(_is_known(inner) for sub in versions.sub_jaxprs(eqn) for inner in sub.jaxpr.eqns)
-    return knows(eqn.primitive.name)
+    """Tells whether the kernel can run the equation or, if it is a call, everything within it."""
+    if eqn.primitive.name not in ("custom_jvp_call", "jit"):
+        return knows(eqn.primitive.name)
+    for body in versions.sub_jaxprs(eqn):
+        if not all(map(_is_known, body.jaxpr.eqns)):
+            return False
+    return True
 
 
 def _steps(node: Node) -> Iterator[Node]:
@@ -47,6 +51,7 @@ def _suits_the_kernel(step: Node) -> bool:
 
 
 def _one_point(node: Node) -> int | None:
+    """Returns 1 if the node can join a network of one point, and otherwise None."""
     for step in _steps(node):
         if not _suits_the_kernel(step):
             return None
@@ -56,7 +61,10 @@ def _one_point(node: Node) -> int | None:
 
 
 def _many_points(node: Node) -> int | None:
-    """Goes by the shape alone. The kernel finds out later whether the node really treats the points alike."""
+    """Returns the number of points if the node can join a network of many, and otherwise None.
+
+    It goes by the shape alone. The kernel finds out later whether the node really treats the points alike.
+    """
     if isinstance(node.op, Network) or len(node.results) != 1 or node.results[0].ndim != 2:
         return None
     points, _ = node.results[0].shape
@@ -97,10 +105,17 @@ def _runs(graph: Graph, points_of: _PointsOf) -> Iterator[list[Node]]:
 def _network(
     graph: Graph, form: Network, nodes: Sequence[Node], users: dict[Value, set[Node | None]]
 ) -> Node:
-    made, members = dict.fromkeys(x for node in nodes for x in node.results), set(nodes)
-    operands = tuple(dict.fromkeys(x for node in nodes for x in node.operands if x not in made))
+    """Returns one node that runs all `nodes`. Its results are the values that are read outside it."""
+    made: dict[Value, None] = {}
+    read: dict[Value, None] = {}
+    for node in nodes:
+        made.update(dict.fromkeys(node.results))
+        read.update(dict.fromkeys(node.operands))
+    members = set(nodes)
+    operands = tuple(x for x in read if x not in made)
     results = tuple(x for x in made if not users[x] <= members)
-    body = Graph(operands, {}, tuple(nodes), results, tuple(x for x in results if x in graph.wanted))
+    wanted = tuple(x for x in results if x in graph.wanted)
+    body = Graph(operands, {}, tuple(nodes), results, wanted)
     inputs = tuple(x for x in operands if x in body.wanted)
     return Node(form, operands, inputs, results, nodes[0].source, body.values, {}, body, nodes[0].restart)
 
@@ -114,6 +129,8 @@ def _has_few_weights(nodes: Sequence[Node]) -> bool:
 
 
 def _grouped(graph: Graph, points_of: _PointsOf) -> Graph:
+    """Makes a network of each run that has several products, up to the last of them."""
+    # None stands for the caller, who reads the outputs.
     users: dict[Value, set[Node | None]] = collections.defaultdict(set, {x: {None} for x in graph.outputs})
     for node in graph.nodes:
         for x in node.operands:
