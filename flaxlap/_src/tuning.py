@@ -146,7 +146,8 @@ FREE_TERMS = 256
 
 # The cost of what `one_pass` emits.
 
-# `one_pass` takes up to this many runs of positions by slices. Beyond that, it uses a gather.
+# `one_pass` takes up to this many runs of positions by slices. Beyond that, it uses a gather. `derivatives`
+# has the same bound for the rows that an array of operators reads.
 MAX_SLICED_RUNS = 8
 # A pass may take this many times the operations of nested autodiff and still be as fast, since it is fused.
 PASS_ADVANTAGE = 1.4

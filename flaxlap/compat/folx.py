@@ -65,7 +65,8 @@ def _results(fn: Callable[[Any], Any], coordinates: Any) -> Any:
 
     jet = flaxlap.forward_laplacian(watched_fn)(coordinates)
     values, tree = jax.tree.flatten(jet.value)
-    jacobians, laplacians = tree.flatten_up_to(jet.jacobian), tree.flatten_up_to(jet.laplacian)
+    jacobians = tree.flatten_up_to(jet.jacobian)
+    laplacians = tree.flatten_up_to(jet.laplacian)
     results = []
     for i, value in enumerate(values):
         if varies.get(i):

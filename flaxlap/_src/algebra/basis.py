@@ -55,7 +55,8 @@ class _Elimination:
 
     def _eliminate(self, row: dict[Monomial, Exact], pivot: Monomial) -> None:
         """Subtracts the multiple of the pivot's row that removes the pivot from `row`."""
-        factor, other = row[pivot], self.rows[pivot]
+        factor = row[pivot]
+        other = self.rows[pivot]
         self._spend(len(other), factor)
         for monomial, entry in other.items():
             rest = row.get(monomial, 0) - factor * entry

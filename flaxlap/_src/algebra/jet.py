@@ -60,7 +60,8 @@ class JetArray:
     def inner(self, other: "JetArray", metric: Metric) -> MaybeArray:
         if other is self and self.known_square is not None:
             return self.known_square
-        a, b = self.jacobian, other.jacobian
+        a = self.jacobian
+        b = other.jacobian
         if isinstance(a, SplitJacobian) and isinstance(b, SplitJacobian) and a.shape == b.shape:
             return a.inner(b, metric)
         return metric.inner(a, b)

@@ -119,7 +119,8 @@ def _check_cost(left: "Operator", right: "Operator") -> None:
     """Refuses a product that is past the limits, before the time is spent to multiply it out."""
     order = left.order + right.order
     _check_order(order)
-    left_terms, right_terms = left._terms, right._terms
+    left_terms = left._terms
+    right_terms = right._terms
     pairs = len(left_terms) * len(right_terms)
     if pairs <= _TRIAL_PAIRS or not left.order or not right.order:
         return
@@ -135,7 +136,8 @@ def _check_cost(left: "Operator", right: "Operator") -> None:
     count = left.inputs or 0
     while len(left_terms) * len(right_terms) > _TRIAL_PAIRS:
         count = count * 3 // 4
-        left_terms, right_terms = _on_first_inputs(left_terms, count), _on_first_inputs(right_terms, count)
+        left_terms = _on_first_inputs(left_terms, count)
+        right_terms = _on_first_inputs(right_terms, count)
     trial = Operator(count, _product(left_terms, right_terms))
     basis.check_rows([trial.part(False), trial.part(True)])
 
@@ -150,7 +152,8 @@ class Operator(misuse.RefusesMisuse):
     def __init__(self, inputs: int | None, own: _Terms, *summands: "Operator") -> None:
         self.inputs = inputs  # This is the number of inputs, or None if the operator is a mere number.
         # A sum is collected on first use, or `sum` would take quadratic time.
-        self._own, self._summands = own, summands
+        self._own = own
+        self._summands = summands
 
     @staticmethod
     def of(x: object) -> "Operator":
@@ -208,7 +211,8 @@ class Operator(misuse.RefusesMisuse):
         _check_cost(self, other)
         return Operator(inputs, _product(self._terms, other._terms))
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> "Operator":
         return self * -1

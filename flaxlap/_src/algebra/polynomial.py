@@ -77,7 +77,8 @@ def within_range(row: Polynomial, ceiling: int) -> Polynomial:
     one, and must not make the others overflow.
     """
     exponents = [binary_exponent(factor) for factor in row.values()]
-    largest, smallest = max(exponents), min(exponents)
+    largest = max(exponents)
+    smallest = min(exponents)
     target = min((largest - smallest) // 2, ceiling)
     shift = _RESCALING_STEP * round((target - largest) / _RESCALING_STEP)
     if not shift:

@@ -82,7 +82,8 @@ class Span:
         for left, right in self._pairs_of_pivots():
             monomial = tuple(sorted(left + right))
             for i in holders.get(monomial, ()):
-                j, k = self.pivots[left], self.pivots[right]
+                j = self.pivots[left]
+                k = self.pivots[right]
                 binomial = factorial(monomial) // (factorial(left) * factorial(right))
                 scale = self.rows[j][left] * self.rows[k][right]
                 entries.append((i, j, k, float(binomial * self.rows[i][monomial] / scale)))

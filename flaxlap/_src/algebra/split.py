@@ -75,7 +75,8 @@ class SplitJacobian(Jacobian):
 
     def inner(self, other: "SplitJacobian", metric: Metric) -> jax.Array | None:
         """Computes <self, W other> for two Jacobians of one shape. Returns None if it is zero."""
-        (term,), (other_term,) = self.terms, other.terms
+        (term,) = self.terms
+        (other_term,) = other.terms
         if not metric.couples(term.index, other_term.index):
             return None
         if not isinstance(metric, Diagonal):

@@ -87,18 +87,23 @@ def product(a: Jacobian, b: Jacobian, shape: Shape, span: Span, times: Bilinear 
         factor = factor * (np.sign(right - left) + 1)
         a = b = _with_one_term(a)
     else:
-        a, b = _with_one_term(a), _with_one_term(b)
+        a = _with_one_term(a)
+        b = _with_one_term(b)
     left = _slots(a.terms[0], span)[left]
     right = _slots(b.terms[0], span)[right]
     live = (left >= 0) & (right >= 0) & (factor != 0)
-    out, left, right, factor = out[live], left[live], right[live], factor[live]
+    out = out[live]
+    left = left[live]
+    right = right[live]
+    factor = factor[live]
     if not live.any():
         return Jacobian(shape)
     if len(out) > tuning.MAX_UNROLLED_ROWS:
         products = jax.vmap(times)(a.terms[0].data[left], b.terms[0].data[right])
         return Jacobian.of(shape, [_summed_by_row(out, factor, products)])
 
-    row_of_a, row_of_b = _row_reader(a), _row_reader(b)
+    row_of_a = _row_reader(a)
+    row_of_b = _row_reader(b)
     pair = functools.cache(lambda j, k: times(row_of_a(j), row_of_b(k)))
     rows: dict[int, jax.Array] = {}
     for i, j, k, c in zip(out.tolist(), left.tolist(), right.tolist(), factor.tolist()):
@@ -192,7 +197,8 @@ def symmetric_powers(
     power: dict[tuple[int, tuple[int, ...]], float] = {(i, (i,)): 1.0 for i in present}
     while power:
         yield power
-        last, power = power, collections.defaultdict(float)
+        last = power
+        power = collections.defaultdict(float)
         for (j, rows), factor in last.items():
             for i, k, c in by_left[j]:
                 power[i, tuple(sorted((*rows, k)))] += factor * c / (len(rows) + 1)

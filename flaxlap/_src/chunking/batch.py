@@ -35,7 +35,8 @@ def _leaf_axes(in_axes: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> l
 
 def _with_sample_shape(matrix: Any, axes: list[int | None]) -> Any:
     """Readies a sparse matrix to be mapped: its arrays get the axis in full, and its shape loses it."""
-    axis, shape = axes[0], matrix.shape
+    axis = axes[0]
+    shape = matrix.shape
     if not isinstance(axis, int) or set(axes) != {axis}:
         return matrix
     if not 0 <= axis < matrix.n_batch:

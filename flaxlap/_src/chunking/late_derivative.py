@@ -139,7 +139,8 @@ def with_late_derivative(fn: Flat, with_gradients: WithGradients | None = None) 
         if with_gradients and moving:
             results, gradients = with_gradients(args, moving)
         else:
-            results, gradients = call(*args), {}
+            results = call(*args)
+            gradients = {}
 
         all_types = [jax.typeof(y).to_tangent_aval() for y in results]
         zeros = [SymbolicZero(aval) for aval in all_types]

@@ -85,7 +85,8 @@ class _ShareOfMean:
         self._prepared_dtypes = [jax.typeof(x).dtype for x in prepared]
 
     def _arguments_of_step(self, args: Arrays, step: jax.Array) -> list[jax.Array]:
-        prepared, runs = args[: self._prepared_count], args[self._prepared_count :]
+        prepared = args[: self._prepared_count]
+        runs = args[self._prepared_count :]
         return [*prepared, *(self._chunks.take(x, step) for x in runs)]
 
     def _sums_of_step(self, step: jax.Array, *step_args: jax.Array) -> list[jax.Array]:
@@ -117,7 +118,8 @@ class _ShareOfMean:
             primals = [step_args[position] for position in moving]
             of_moving = restricted(functools.partial(self._sums_of_step, step), step_args, moving)
             sums, linear = jax.linearize(of_moving, *primals)
-            by_prepared, by_batch = [], []
+            by_prepared = []
+            by_batch = []
             # Each loss is transposed alone, since a cotangent of zero for the others would let in their NaNs.
             for loss in losses:
                 pull_back = jax.linear_transpose(lambda *ts, loss=loss: linear(*ts)[loss], *primals)

@@ -152,9 +152,11 @@ class Contraction:
         if not left_spreads and not right_spreads:
             kept, other = metric.choose_side(left, right)
         elif metric.cost(right, left.index) <= metric.cost(left, right.index):
-            kept, other = left, right
+            kept = left
+            other = right
         else:
-            kept, other = right, left
+            kept = right
+            other = left
         lowered = metric.lower(other, kept.index)
         return self._contract(kept.data, ["k", *all_labels], lowered, ["k", *all_labels], self.einsum.out)
 

@@ -91,7 +91,8 @@ def _parts(operands: Iterable[Operand], is_holomorphic: bool) -> list[_MovingPar
 def _like(result: jax.Array, x: JetArray, keep: MaybeArray) -> JetArray:
     """The derivatives of `x` where `keep` is true, with the shape and the dtype of `result`."""
     x = x.map_arrays(lambda array: array.astype(result.dtype))
-    jacobian, laplacian = x.jacobian, x.laplacian
+    jacobian = x.jacobian
+    laplacian = x.laplacian
     if keep is not None:
         jacobian = jacobian.where(keep)
         laplacian = linear(lambda array: masked(array, keep), laplacian)
@@ -103,7 +104,8 @@ def jet_of(call: Call, *, is_curved: bool, is_holomorphic: bool = True, may_drop
 
     With `may_drop`, the node may hold a select that drops an operand with its NaNs.
     """
-    node, algebra = call.node, call.context.algebra
+    node = call.node
+    algebra = call.context.algebra
     operands = dict(zip(node.operands, call.args))
     parts = _parts(operands.values(), is_holomorphic)
     graph = Graph(tuple(operands), {}, (node,), node.results, node.results)
@@ -112,7 +114,9 @@ def jet_of(call: Call, *, is_curved: bool, is_holomorphic: bool = True, may_drop
 
     jets = []
     for direction, part in enumerate(parts):
-        dtype, unit, keep = part.whole.dtype, None, None
+        dtype = part.whole.dtype
+        unit = None
+        keep = None
         if is_curved:
             tangent = part.factor * abs(part.whole).astype(dtype)
             change = functools.partial(_probe, tower, direction + len(parts), tangent)

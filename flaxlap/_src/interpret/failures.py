@@ -27,7 +27,8 @@ def _remedy(call: Call) -> str:
 
 
 def _no_derivative(call: Call, cause: Exception) -> errors.UnsupportedError:
-    node, order = call.node, call.context.algebra.order
+    node = call.node
+    order = call.context.algebra.order
     if any(eqn.primitive.name == "call_exported" for eqn, _ in node.equations()):
         return errors.UnsupportedError(
             f"A function from `jax.export` is called {node.source.where}. It is a finished program, "

@@ -192,7 +192,8 @@ class Tower:
 
     def _curves(self, step: _CurveStep) -> list[_Curve]:
         """The results of a step, each with the recipe for its derivatives."""
-        node, operands = step.node, step.operands
+        node = step.node
+        operands = step.operands
         carriers = [curve for x, curve in zip(node.operands, operands) if x in node.inputs]
         directions = frozenset().union(*(curve.directions for curve in carriers))
         values = self._values(step)
@@ -205,7 +206,8 @@ class Tower:
             return [_Curve(value) for value in values]
 
         results = [_Curve(value, directions) for value in values]
-        a, b = operands[0], operands[-1]
+        a = operands[0]
+        b = operands[-1]
         is_square = node.name == "square" or (node.name == "integer_pow" and node.params["y"] == 2)
         if (node.name == "mul" or is_square) and a.value.dtype == b.value.dtype == values[0].dtype:
             results[0].recipe = functools.partial(self._product, a, b)

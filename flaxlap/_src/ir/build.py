@@ -44,7 +44,8 @@ def are_equal(first: Value, second: Value, producers: Mapping[Value, Node]) -> b
             if not _have_equal_contents(a, b):
                 return False
             continue
-        a_node, b_node = producers[a], producers[b]
+        a_node = producers[a]
+        b_node = producers[b]
         # The operands are compared in later rounds. Here only their types and the result's position count.
         a_key = key_of(a_node, [x.aval for x in a_node.operands]), a_node.results.index(a)
         b_key = key_of(b_node, [x.aval for x in b_node.operands]), b_node.results.index(b)

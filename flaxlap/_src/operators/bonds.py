@@ -38,7 +38,9 @@ def _from_table(table: Any, sites: int) -> tuple[np.ndarray, Any, Any]:
     xp = jnp if is_traced else np
     table = table.astype(float)
     i, j = np.triu_indices(sites, 1)
-    edges, upper, lower = np.stack([i, j], 1), table[i, j], table[j, i]
+    edges = np.stack([i, j], 1)
+    upper = table[i, j]
+    lower = table[j, i]
     if table.ndim == 4:
         lower = lower.swapaxes(1, 2)
     is_valid = xp.all(table.diagonal() == 0) & _triangles_agree(upper, lower, xp)

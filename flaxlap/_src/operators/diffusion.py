@@ -77,7 +77,8 @@ def diffusion_generator(
 
     def generated(*args: Any, **kwargs: Any) -> Any:
         x = inputs.coordinates(argnums, args)
-        velocity, weights = _at("drift", drift, x), _covariance(_at("diffusion", diffusion, x), x)
+        velocity = _at("drift", drift, x)
+        weights = _covariance(_at("diffusion", diffusion, x), x)
         if not _are_elementwise(velocity, x):
             raise _refuse("drift", velocity, x, "Give a scalar, or a drift of x's shape.")
 

@@ -108,13 +108,17 @@ def spin_energy(
 
     def energy_of(*args: Any, **kwargs: Any) -> Any:
         q = _configuration(argnums, args)
-        sites, dtype = len(q), q.real.dtype
+        sites = len(q)
+        dtype = q.real.dtype
         rows, columns, couplings, is_valid = bonds.read(exchange, edges, sites, dtype)
         shift: Any = 0
         if casimir is not None:
-            penalty, own = _coefficient("casimir", casimir, [(), (sites,)], dtype), np.arange(3 * sites)
-            rows, columns = jnp.append(rows, own), jnp.append(columns, own)
-            couplings, shift = jnp.append(couplings, jnp.repeat(penalty, 3)), -0.75 * penalty.sum()
+            penalty = _coefficient("casimir", casimir, [(), (sites,)], dtype)
+            own = np.arange(3 * sites)
+            rows = jnp.append(rows, own)
+            columns = jnp.append(columns, own)
+            couplings = jnp.append(couplings, jnp.repeat(penalty, 3))
+            shift = -0.75 * penalty.sum()
 
         def in_chart(z: jax.Array) -> Any:
             moved = list(args)

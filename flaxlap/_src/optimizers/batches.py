@@ -74,7 +74,8 @@ def over_devices(
     explicit = [sharding for sharding in shardings if sharding.spec and sharding.spec[0] is not None]
     if not explicit:
         return fn(shared, batch, axis_name)
-    mesh, batch_axes = explicit[0].mesh, explicit[0].spec[0]
+    mesh = explicit[0].mesh
+    batch_axes = explicit[0].spec[0]
     all_axes = tuple(jax.tree.leaves((axis_name, batch_axes)))
     whole = jax.NamedSharding(mesh, jax.P())
     by_sample = jax.NamedSharding(mesh, jax.P(batch_axes))

@@ -94,7 +94,8 @@ def _against_row_at(left: Factors, left_row: jax.Array, right: Factors, right_ro
 
 def _add_product(total: jax.Array, left: Factors, right: Factors, most_rows: int) -> jax.Array:
     """Adds left right^T. Many rows in one product are faster, but each needs an array as large as `total`."""
-    left_rows, right_rows = len(left[0]), len(right[0])
+    left_rows = len(left[0])
+    right_rows = len(right[0])
     if left_rows <= most_rows:
         return _add_each(total, lambda right_row: _against_one_row(left, right_row), right)
     pairs = jnp.array(list(np.ndindex(left_rows, right_rows)), np.int32)
@@ -165,7 +166,8 @@ def between(left: Matrix, right: Matrix, dtype: np.dtype, may_cut: bool) -> jax.
     """The product of `left` with the transpose of `right`. The other arguments are as for `symmetric`."""
     # Tiles save no products here, but they spare a copy of both whole matrices in a wider dtype.
     is_cut = may_cut and np.finfo(left[0][0].dtype).dtype != dtype
-    left_tiling, right_tiling = _tiling(left, is_cut), _tiling(right, is_cut)
+    left_tiling = _tiling(left, is_cut)
+    right_tiling = _tiling(right, is_cut)
     zeros = batches.localizer((left, right))(jnp.zeros((left_tiling.lines, right_tiling.lines), dtype))
     most_rows = left_tiling.tiles * right_tiling.tiles
     if most_rows == 1:

@@ -155,7 +155,8 @@ class Basis:
     ) -> tuple[jax.Array, BatchJacobian]:
         """The program's results [sample, output], and their derivative times each sample's weight."""
         layers = [layer.without_bias() for layer in self._factored(layers)]
-        samples, outputs = len(weights), graph.result.aval.size
+        samples = len(weights)
+        outputs = graph.result.aval.size
         each_output = jnp.broadcast_to(jnp.eye(outputs), (samples, outputs, outputs))
         results, layer_rows, gradients = rows.measure(
             graph, layers, self.others, self.parts, batch, each_output
@@ -173,7 +174,8 @@ class Basis:
 
     def times(self, jacobian: BatchJacobian, step: Mapping[int, jax.Array]) -> jax.Array:
         """J step, as [sample, output]. Like the products below, it is computed in this basis's precision."""
-        columns, vector = jacobian.columns, self.to_vector(step)
+        columns = jacobian.columns
+        vector = self.to_vector(step)
         # A matrix product in a wider dtype would first copy all the columns. A sum converts them as it reads.
         total = columns @ vector if columns.dtype == self.dtype else (columns * vector).sum(-1)
         for kernel, (a, g) in jacobian.factored.items():

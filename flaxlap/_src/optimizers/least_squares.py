@@ -29,7 +29,8 @@ _TOLERANCE = 0.005
 _MOST_ITERATIONS = 16
 # The error of an entry of the matrix, in units of eps. In parameter space a bias makes sums of many equal
 # terms, whose errors do not cancel.
-_ROUNDING_BY_SAMPLES, _ROUNDING_BY_PARAMETERS = 2, 16
+_ROUNDING_BY_SAMPLES = 2
+_ROUNDING_BY_PARAMETERS = 16
 # The shift of a diagonal entry, as a share of it, in units of eps times the scaled matrix's norm.
 _SHIFT_IN_EPS = 1
 # The least damping, as a share of the matrix's norm, in units of the matrix's eps.
@@ -94,7 +95,9 @@ class _Float32Solver:
     """Solves a system with the float32 factor of its matrix, and bounds the error of that."""
 
     def __init__(self, system: System, start: Step | None, damping: jax.Array) -> None:
-        self._system, self._start, self._damping = system, start, damping
+        self._system = system
+        self._start = start
+        self._damping = damping
         self._eps = float(jnp.finfo(system.dtype).eps)
         cholesky = systems.factor(system, damping)
 
@@ -136,7 +139,9 @@ class _Float32Solver:
 
     def _iterate(self, last: _Iteration) -> _Iteration:
         """The residual is measured anew with J, and Polak and Ribiere's weight tolerates its rounding."""
-        system, damping, axis = self._system, self._damping, self._system.problem.axis
+        system = self._system
+        damping = self._damping
+        axis = self._system.problem.axis
         residual = system.right_side(_add(self._start, last.solution.step)) - damping * last.solution.vector
         correction = self._approximate(residual)
         weight = correction.vector @ (residual - last.residual) / last.energy
@@ -185,7 +190,8 @@ def _condition_number(system: System, damping: jax.Array) -> jax.Array:
 
 def _solve_at_resolved_damping(system: System, damping: jax.Array) -> Step:
     """The step for `damping`, or for the least damping that the precision resolves if that is larger."""
-    info, basis = jnp.finfo(system.dtype), system.problem.basis
+    info = jnp.finfo(system.dtype)
+    basis = system.problem.basis
     is_widened = system.dtype != basis.dtype
     share = _LEAST_DAMPING_FOR_FLOAT32 if is_widened else _LEAST_DAMPING_IN_EPS * float(info.eps)
     norm = systems.frobenius_norm(system.matrix) + abs(system.squares - jnp.diag(system.matrix)).sum()

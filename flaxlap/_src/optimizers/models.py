@@ -178,7 +178,8 @@ def _flatten_module(module: Any, wrt: Any) -> tuple[Any, list[Path], list[object
     wrt = nnx.Param if wrt is None else wrt
     tree = nnx.split(versions.with_plain_variables(module), wrt, ..., graph=True)
     _, trained, others = tree
-    trained_paths, other_paths = leaf_paths(trained), leaf_paths(others)
+    trained_paths = leaf_paths(trained)
+    other_paths = leaf_paths(others)
     if not trained_paths:
         raise errors.ArgumentValueError(
             f"`wrt={wrt!r}` selects no variable of the model at {errors.source_line()}. Widen the filter."
@@ -216,7 +217,9 @@ def split(model: Any, wrt: Any = None) -> Parts:
     if is_module:
         tree, paths, roles = _flatten_module(model, wrt)
     else:
-        tree, paths, roles = model, leaf_paths(model), _roles_in_pytree(model, wrt)
+        tree = model
+        paths = leaf_paths(model)
+        roles = _roles_in_pytree(model, wrt)
     leaves, structure = jax.tree.flatten(tree)
     return Parts(
         params=[leaf for leaf, role in zip(leaves, roles) if role is _Role.PARAMETER],

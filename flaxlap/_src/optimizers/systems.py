@@ -31,7 +31,8 @@ class System(abc.ABC):
     squares: jax.Array
 
     def __init__(self, problem: Problem, dtype: np.dtype) -> None:
-        self.problem, self.dtype = problem, dtype
+        self.problem = problem
+        self.dtype = dtype
         self._basis = dataclasses.replace(problem.basis, dtype=dtype)
 
     @abc.abstractmethod
@@ -111,7 +112,8 @@ class _InSampleSpace(System):
     def __init__(self, problem: Problem, dtype: np.dtype, start: Step | None) -> None:
         super().__init__(problem, dtype)
         matrix = self._gram_matrix()
-        is_empty, constants = [], []
+        is_empty = []
+        constants = []
         for term in problem.terms:
             weights = self._gathered(term.weights).ravel().astype(dtype)
             is_empty.append(jnp.repeat(weights == 0, term.outputs))

@@ -107,7 +107,8 @@ class ChunkedTerm:
     ) -> None:
         self.outputs = residual.graph.result.aval.size
         self.may_cut = Spread.of(residual.batch).runs == 1
-        self._residual, self._basis = residual, basis
+        self._residual = residual
+        self._basis = basis
         self._local = batches.localizer((basis.parts, residual.batch), axis)
         roots = _root_weights(residual, basis.dtype, axis)
         data = residual.batch, residual.targets, roots
@@ -190,7 +191,8 @@ class ChunkedTerm:
 
     def results_at(self, params: Sequence[jax.Array]) -> jax.Array:
         """The program's weighted results [chunk, sample, output] at other parameters."""
-        program, rest = versions.as_function(self._residual.jaxpr), self._basis.parts.rest
+        program = versions.as_function(self._residual.jaxpr)
+        rest = self._basis.parts.rest
         params = self._local(list(params))
 
         def of_sample(sample: Any) -> jax.Array:
@@ -273,7 +275,8 @@ def set_up(
     dtype = np.finfo(models.working_dtype(*parts.params, *result_dtypes)).dtype
     basis = Basis(parts, jacobians.cheaper_as_rows(graphs, layers), dtype)
 
-    sample_numbers, sample_bytes = [], []
+    sample_numbers = []
+    sample_bytes = []
     for residual, term_layers in zip(residuals, layers):
         sample_numbers.append(max(1, basis.numbers_per_sample(residual.graph, term_layers)))
         # The sole chunks of other terms are kept, and in sample space a chunk meets one from each device.

@@ -78,7 +78,8 @@ class _Normaliser(Builder):
         return node
 
     def expand(self, node: Node) -> Sequence[Value] | None:
-        source, operands = node.source, node.operands
+        source = node.source
+        operands = node.operands
         if node.op is marker_p:
             return self._expand_marked_call(source, operands)
         results = self._expand_by_primitive_rule(node)
@@ -96,7 +97,8 @@ class _Normaliser(Builder):
         return self._simplify(node) if results is None else results
 
     def _simplify(self, node: Node) -> Sequence[Value] | None:
-        source, operands = node.source, node.operands
+        source = node.source
+        operands = node.operands
         if opening.is_worthwhile(node):
             return self.call(functools.partial(opening.opened, node), operands, source)
         if node.name == "top_k":
@@ -124,7 +126,8 @@ class _Normaliser(Builder):
         mark = source.equation.params["mark"]
         names = source.names.extend(mark.path or mark.name)
         source = dataclasses.replace(source, names=names, layer=mark.path or source.layer or mark.name)
-        closure, args = operands[: mark.closure], operands[mark.closure :]
+        closure = operands[: mark.closure]
+        args = operands[mark.closure :]
 
         # The rule cannot see the derivatives of what the call closed over.
         rule = None

@@ -34,7 +34,8 @@ def _widest(jets: Sequence[JetArray]) -> int:
 
 def _warn_if_widened(call: Call, results: Sequence[JetArray]) -> None:
     """Warns of a loss of sparsity, if the user can avoid it."""
-    before, after = _widest(call.jets), _widest(results)
+    before = _widest(call.jets)
+    after = _widest(results)
     if after < max(_WARN_WIDTH, _WARN_GROWTH * before):
         return
     name = call.node.plain_name

@@ -50,10 +50,13 @@ def product(call: Call) -> Result:
 @rule_for("div")
 def quotient(call: Call) -> Result:
     """Divides both jets by the value of b first, so that no power of b is formed, which might overflow."""
-    (a, b), context = call.args, call.context
+    a, b = call.args
+    context = call.context
     if not is_jet(a) or not is_jet(b):
         return nested_jvp(call, curved=is_jet(b))
-    value, inverse, one = call.primal(), 1 / b.value, jnp.ones_like(b.value)
+    value = call.primal()
+    inverse = 1 / b.value
+    one = jnp.ones_like(b.value)
     top = JetArray.of(value, *_scaled(a, inverse))
     bottom = JetArray.of(one, *_scaled(b, inverse))
     # These are the derivatives of 1 / x at x = 1.
@@ -86,17 +89,22 @@ def kinked_function(call: Call) -> Result:
 def addition(call: Call) -> Result:
     *others, (jacobian, laplacian) = map(derivatives_of, call.args)
     if call.node.name in ("sub", "neg"):
-        jacobian, laplacian = jacobian.map_data(lax.neg), linear(lax.neg, laplacian)
+        jacobian = jacobian.map_data(lax.neg)
+        laplacian = linear(lax.neg, laplacian)
     for other in others:
-        jacobian, laplacian = other[0] + jacobian, add(other[1], laplacian)
+        jacobian = other[0] + jacobian
+        laplacian = add(other[1], laplacian)
     return JetArray.of(call.primal(), jacobian, laplacian)
 
 
 @rule_for("select_n")
 def selection(call: Call) -> Result:
     """Selects derivatives as it does values, so that NaNs of the other cases are dropped."""
-    value, cases = call.primal(), call.args[1:]
-    which, jacobian, laplacian = jnp.broadcast_to(call.values[0], value.shape), Jacobian(value.shape), None
+    value = call.primal()
+    cases = call.args[1:]
+    which = jnp.broadcast_to(call.values[0], value.shape)
+    jacobian = Jacobian(value.shape)
+    laplacian = None
     for number, case in enumerate(cases):
         if is_jet(case):
             jacobian += case.jacobian.where(which == jnp.asarray(number, which.dtype))
@@ -107,7 +115,8 @@ def selection(call: Call) -> Result:
 
 @rule_for(*families.CASTS)
 def cast(call: Call) -> Result:
-    value, (x,) = call.primal(), call.jets
+    value = call.primal()
+    (x,) = call.jets
     fn: Callable[[jax.Array], jax.Array] = call.bind
     if call.node.name == "convert_element_type":  # its sharding is for the value's rank
         fn = functools.partial(_convert, dtype=value.dtype)
@@ -121,7 +130,8 @@ def _convert(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 @rule_for("complex")
 def complex_from_parts(call: Call) -> Result:
     value = call.primal()
-    jacobian, laplacian = Jacobian(value.shape), None
+    jacobian = Jacobian(value.shape)
+    laplacian = None
     embeddings = (lambda x: lax.complex(x, jnp.zeros_like(x)), lambda x: lax.complex(jnp.zeros_like(x), x))
     for part, embed in zip(call.args, embeddings):
         if is_jet(part):

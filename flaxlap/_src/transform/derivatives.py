@@ -238,7 +238,8 @@ class Request:
 
     def _applied(self, polynomial: Polynomial, y: Operand, row: Callable[[int], jax.Array]) -> jax.Array:
         """Puts a real operator together from the value and the rows of `y`."""
-        basis, value = self._basis, value_of(y)
+        basis = self._basis
+        value = value_of(y)
         jacobian, laplacian = derivatives_of(y)
         terms = []
         if () in polynomial:
@@ -296,8 +297,8 @@ class Request:
         for are_rows, members in itertools.groupby(with_rows, key=lambda member: member[1] is not None):
             run = list(members)
             if are_rows and len(run) > tuning.MAX_SLICED_RUNS:
-                numbers = [number for _, number in run]
-                index = np.reshape(numbers, (-1,) + (1,) * y.ndim)
+                numbers = np.array([number for _, number in run])
+                index = numbers.reshape((-1,) + (1,) * y.ndim)
                 jacobian, _ = derivatives_of(y)
                 blocks.append(jacobian.onto(index, y.dtype))
             else:

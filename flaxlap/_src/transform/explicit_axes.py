@@ -37,7 +37,8 @@ ad.primitive_transposes[batched_like_p] = lambda cotangent, x, other: [cotangent
 def _batch(
     axis: versions.BatchAxis, args: Sequence[jax.Array], dims: Sequence[int | None]
 ) -> tuple[jax.Array, int | None]:
-    (x, other), (dim, other_dim) = args, dims
+    x, other = args
+    dim, other_dim = dims
     x = batched_like_p.bind(x, other)  # An outer `vmap` may need it too.
     if dim is None and other_dim is not None and axis.explicit_mesh_axis is not None:
         return batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis), 0
@@ -56,7 +57,8 @@ def _with_operands_batched_alike(eqn: versions.Equation) -> list[versions.Equati
         followers = [i for i, atom in enumerate(eqn.invars) if atom.aval.sharding.mesh.empty]
     else:
         return [eqn]
-    steps, operands = [], list(eqn.invars)
+    steps = []
+    operands = list(eqn.invars)
     for i in followers:
         operands[i] = Var(_on_mesh_of(eqn.invars[i].aval, leader.aval))
         wiring = dict(invars=[eqn.invars[i], leader], outvars=[operands[i]])

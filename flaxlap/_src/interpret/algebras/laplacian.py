@@ -55,7 +55,8 @@ class LaplacianAlgebra(JetAlgebra):
             return None
         if b.shape not in (a.shape, (*a.shape[:-1], 1)):
             return None
-        left, right = a.jacobian.full_term, b.jacobian.full_term
+        left = a.jacobian.full_term
+        right = b.jacobian.full_term
         if not left or not right or not support.same(left.index, right.index):
             return None
         weighted = self.weights.lower(right, left.index)
@@ -122,7 +123,8 @@ class LaplacianAlgebra(JetAlgebra):
         def by(*chosen: int) -> MaybeArray:
             return derivative(tuple(chosen.count(i) for i in positions))
 
-        jacobian, laplacian = Jacobian(()), None
+        jacobian = Jacobian(())
+        laplacian = None
         for i, x in enumerate(jets):
             slope = by(i)
             if slope is not None:

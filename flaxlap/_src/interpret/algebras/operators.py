@@ -62,13 +62,15 @@ class OperatorAlgebra(JetAlgebra):
 
     def crossed(self, a: JetArray, b: JetArray, kernels: str) -> Derivatives:
         shape = np.broadcast_shapes(a.shape, b.shape)
-        left, right = a.jacobian.broadcast_to(shape), b.jacobian.broadcast_to(shape)
+        left = a.jacobian.broadcast_to(shape)
+        right = b.jacobian.broadcast_to(shape)
         return taylor.product(left, right, shape, self.span), None
 
     def contracted(self, a: JetArray, b: JetArray, product: Contraction) -> Derivatives:
         on_xla = dataclasses.replace(product, kernels="xla")
         shape = product.einsum.shape(product.einsum.out)
-        left, right = _stored_in_full(a), _stored_in_full(b)
+        left = _stored_in_full(a)
+        right = _stored_in_full(b)
         return taylor.product(left, right, shape, self.span, on_xla.of_arrays), None
 
     def unit(self, x: jax.Array, jacobian: Jacobian, change: Callable[[], jax.Array]) -> MaybeArray:

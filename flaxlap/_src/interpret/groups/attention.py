@@ -307,7 +307,8 @@ def attention(call: Call) -> JetArray | Declined:
     result = scope.value(call.node.results[0])
     probabilities = value_of(layout.arrange_like_scores(scope[form.probabilities.value], form.probabilities))
     mask = _mask(form, layout, scope)
-    query, key = arranged["query"], arranged["key"]
+    query = arranged["query"]
+    key = arranged["key"]
     if _has_narrow_jacobian([query, key], index):
         scores = _scores(query, key, arranged.get("bias"), precision, context)
         if _has_narrow_jacobian([scores], index) and _prefers_quotient(arranged["value"], index, context):

@@ -28,7 +28,8 @@ def _stored(z: jax.Array, kernels: str) -> jax.Array:
 
 @rule_for("<chain>")
 def chain(call: Call) -> JetArray:
-    (x,), context = call.jets, call.context
+    (x,) = call.jets
+    context = call.context
     with explaining_failures(call):
         slopes = slopes_of(call.node, call.scope, context.algebra, x.jacobian)
     if slopes.second is not None and jnp.iscomplexobj(slopes.value) and x.size >= tuning.LONG_ROW:
@@ -41,7 +42,9 @@ def chain(call: Call) -> JetArray:
 @rule_for("<picked>")
 def picked_chain(call: Call) -> JetArray:
     """Gathers from the base and from the chain's derivatives, and applies the chain to those few entries."""
-    form, (base,), context = call.node.op, call.jets, call.context
+    form = call.node.op
+    (base,) = call.jets
+    context = call.context
     assert isinstance(form, Picked)
     with explaining_failures(call):
         slopes = slopes_of(form.chain, call.scope, context.algebra, base.jacobian)

@@ -49,7 +49,8 @@ def _with_residual(call: Call, scope: Scope, product: LinearMap, slopes: Slopes)
         scale = slopes_of(form.scale, scope, call.context.algebra)
         if scale.second is not None or scale.unit is not None or scale.slope.size > 1:
             return Declined("the factor after the sum is not one number")
-        value, factor = scale.value, scale.slope.reshape(())
+        value = scale.value
+        factor = scale.slope.reshape(())
     factors = [factor, _negated(factor, value) if form.sum.name == "sub" else factor]
     of_skip, of_branch = factors if form.sum.operands[0] is form.skip else factors[::-1]
 
@@ -67,7 +68,9 @@ def _with_residual(call: Call, scope: Scope, product: LinearMap, slopes: Slopes)
 
 @rule_for("<dense>")
 def dense(call: Call) -> JetArray | Declined:
-    form, body, algebra = call.node.op, call.node.body, call.context.algebra
+    form = call.node.op
+    body = call.node.body
+    algebra = call.context.algebra
     assert isinstance(form, DenseLayer) and body
     if stacking.takes(call):
         return Declined(stacking.REASON)

@@ -81,8 +81,10 @@ def _laplacian(x: JetArray, inverse: jax.Array, square: MaybeArray) -> MaybeArra
 
 def _by_closed_form(x: JetArray, context: Context) -> _LogDetJet:
     """Computes J = tr(A^-1 J_A) and L = tr(A^-1 L_A) - <tr(A^-1 J_A A^-1 J_A)> in the cheapest way."""
-    rows, columns = x.ndim - 2, x.ndim - 1
-    metric, base = context.metric, base_of(context.metric)
+    rows = x.ndim - 2
+    columns = x.ndim - 1
+    metric = context.metric
+    base = base_of(context.metric)
     if isinstance(base, Diagonal):
         found = entries_of(x, context)
         if found is not None:
@@ -127,7 +129,8 @@ def _by_kernel(x: JetArray, context: Context) -> _LogDetJet | None:
     weights = operands.diagonal_weights(context.metric, index, jnp.finfo(x.dtype).dtype)
     if weights is None:
         return None
-    batch, matrices = x.shape[:-2], (math.prod(x.shape[:-2]), *x.shape[-2:])
+    batch = x.shape[:-2]
+    matrices = (math.prod(x.shape[:-2]), *x.shape[-2:])
     arrays = dict(
         matrix=x.value.reshape(matrices),
         jacobian=x.jacobian.onto(index, x.dtype).reshape(len(index), *matrices),

@@ -34,7 +34,8 @@ def _one_sided(product: Contraction, x: JetArray, constant: jax.Array) -> Deriva
 def _as_matrix_product(einsum: Einsum, factors: Sequence[Operand], context: Context) -> JetArray | None:
     """Runs the dense kernel, if one factor is constant and the product has no batch axes."""
     side = int(is_jet(factors[1]))
-    x, constant = factors[side], factors[1 - side]
+    x = factors[side]
+    constant = factors[1 - side]
     labels = einsum.as_matrix(side)
     if not is_jet(x) or is_jet(constant) or not labels or not x.dtype == constant.dtype == einsum.dtype:
         return None

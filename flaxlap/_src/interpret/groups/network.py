@@ -63,7 +63,9 @@ def _obstacle(call: Call, points: int) -> str | None:
 
 @rule_for("<network>")
 def network(call: Call) -> Sequence[Operand] | Declined:
-    form, body, context = call.node.op, call.node.body, call.context
+    form = call.node.op
+    body = call.node.body
+    context = call.context
     assert isinstance(form, Network) and body
     obstacle = _obstacle(call, form.points)
     if obstacle:

@@ -71,7 +71,8 @@ def mix(
 
     With D = 1, they are J = J_N - result J_D and L = L_N - result L_D - 2 <J, W J_D>.
     """
-    jacobian, laplacian = scores.jacobian, scores.laplacian
+    jacobian = scores.jacobian
+    laplacian = scores.laplacian
     if mask is not None:
         jacobian = jacobian.where(mask)
         laplacian = linear(lambda lap: jnp.where(mask, lap, 0), laplacian)

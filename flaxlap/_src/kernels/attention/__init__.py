@@ -88,7 +88,9 @@ def _fits_cuda(shapes: Shapes) -> bool:
 
 
 def _shapes_to_check(keys: int, depth: int) -> Shapes:
-    slots, heads, queries = 3, 2, 9
+    slots = 3
+    heads = 2
+    queries = 9
     scores = (heads, queries, keys)
     values = dict(query=(queries, heads, depth), key=(keys, heads, depth), value=(keys, heads, depth))
     shapes: dict[str, Shape] = dict(values, probabilities=scores, mask=scores, diagonal=(slots,))

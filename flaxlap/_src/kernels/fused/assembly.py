@@ -216,7 +216,8 @@ class _Assembler:
             return self._copy(destination, action.run)
         if isinstance(action, Total):
             destination = [_TOTALS, self._offset_of_total(action.target), 0, 0]
-            repeats, adds = False, True
+            repeats = False
+            adds = True
             return [_MOVE, *destination, *self._address(action.row), action.target.columns, repeats, adds]
         return self._computation(action)
 

@@ -63,7 +63,9 @@ class Compiled:
             if not isinstance(layout.size, int) or not layout.size:
                 return "an array that is empty or of unknown size"
         (dtype,) = dtypes
-        graph, operands, results = self._graph, self._operands, self._results
+        graph = self._graph
+        operands = self._operands
+        results = self._results
         try:
             if self._points > 1:
                 graph, operands, results = parts.of_one_part(graph, operands, results, self._points)

@@ -84,7 +84,8 @@ class Linearisation:
     ) -> ResultsAndTangents:
         """Applies `forward`, which gives the op's results and then the saved values, and its derivative."""
         outputs = forward(*primals)
-        results, saved = outputs[: len(self.results)], outputs[len(self.results) :]
+        results = outputs[: len(self.results)]
+        saved = outputs[len(self.results) :]
         moving_tangents = [ad.instantiate_zeros(tangents[i]) for i in self.moving]
         op = self._pushforward
         return results, Site(op, op.operands, forward.kernels)(*primals, *saved, *moving_tangents)

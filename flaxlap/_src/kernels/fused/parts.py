@@ -48,7 +48,9 @@ def _axes_of_factors(dot: Node, axis: int) -> Sequence[int | None]:
 
 def _operand_axes(node: Node, axis: int) -> Sequence[int | None]:
     """Returns the axis of each operand that runs along this axis of the results, or None if it has none."""
-    name, operands, params = node.name, node.operands, node.params
+    name = node.name
+    operands = node.operands
+    params = node.params
     size = node.results[0].shape[axis]
     if Elementwise.has(name) or (name in _COPIES and len(operands) == 1):
         return [axis if x.ndim and x.shape[axis] == size else None for x in operands]

@@ -75,7 +75,8 @@ def as_slices(node: Node) -> ArrayFunction | None:
     """
     if node.name not in ("gather", "scatter-add") or not node.results[0].depends:
         return None
-    operand, positions = node.operands[0], node.operands[POSITIONS]
+    operand = node.operands[0]
+    positions = node.operands[POSITIONS]
     if not positions.constant or not positions.size:
         return None
     if operand.dtype not in (np.float32, np.float64) or not 0 < operand.size < _MAX_EXACT_NUMBER:

@@ -54,7 +54,8 @@ def _changes_nothing(equation: versions.Equation) -> bool:
         return True  # `evaluate` makes the operands of a node vary over the mesh where they must.
     if name not in ("slice", "squeeze", "convert_element_type", "copy"):
         return False
-    before, after = equation.invars[0].aval, equation.outvars[0].aval
+    before = equation.invars[0].aval
+    after = equation.outvars[0].aval
     return (before.shape, before.dtype, before.weak_type) == (after.shape, after.dtype, after.weak_type)
 
 

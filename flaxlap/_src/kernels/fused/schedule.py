@@ -96,7 +96,8 @@ class _SumMerger:
                 continue
             ((inner_scale, inner_factors),) = inner
             position = factors.index(factor)
-            before, after = factors[:position], factors[position + 1 :]
+            before = factors[:position]
+            after = factors[position + 1 :]
             if len(inner_factors) == 1:
                 merged = (*before, *inner_factors, *after)
             elif self._uses[factor] == 1 and len(factors) - 1 + len(inner_factors) <= _MAX_FACTORS:
@@ -105,7 +106,8 @@ class _SumMerger:
                 continue
             is_only_factor = scale == 1 and len(factors) == 1
             if is_only_factor or (_is_moderate(scale) and _is_moderate(inner_scale)):
-                scale, factors = scale * inner_scale, merged
+                scale = scale * inner_scale
+                factors = merged
         return scale, factors
 
 

@@ -135,7 +135,8 @@ class _Translation:
 
     def apply(self, node: Node, views: list[View]) -> Sequence[View]:
         """Returns the elements of a node's results, from those of its operands."""
-        name, result = node.name, node.results[0]
+        name = node.name
+        result = node.results[0]
         if not knows(name):
             raise Untranslatable(f"the primitive {node.plain_name}")
         if not all(0 < x.size <= _MAX_ELEMENTS for x in node.results):
@@ -159,7 +160,8 @@ class _Translation:
         return [self._arithmetic(node, args)]
 
     def _arithmetic(self, node: Node, args: list[Elements]) -> Elements:
-        name, result = node.name, node.results[0]
+        name = node.name
+        result = node.results[0]
         if name == "dot_general":
             raise Untranslatable("a product of mixed dtypes")
         if name == "convert_element_type":
@@ -178,7 +180,8 @@ class _Translation:
         An integer may hold the bits of a float and lose the low ones, as in JAX's derivative of erfc. The
         result is None for a node that reads no integers.
         """
-        first, last = node.operands[0], node.operands[-1]
+        first = node.operands[0]
+        last = node.operands[-1]
         result_dtype = node.results[0].dtype
         bits_dtype = np.dtype(f"i{self._dtype.itemsize}")
         is_computed = first not in self._literals
@@ -305,7 +308,8 @@ class _Translation:
 
     def add_totals(self, x: Elements, places: Elements) -> None:
         """Sums `x` over the samples, into the given places of the results."""
-        x, places = x[None], places[None]
+        x = x[None]
+        places = places[None]
         axis = _feature_axis(x)
         width = x.shape[axis]
         rows = self.table.rows_of(np.moveaxis(x, axis, -1).reshape(-1, width))

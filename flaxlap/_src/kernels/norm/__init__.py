@@ -55,7 +55,8 @@ def _fits_cuda(shapes: Shapes) -> bool:
 
 
 def _shapes_to_check(features: int) -> Shapes:
-    slots, rows = 5, 3
+    slots = 5
+    rows = 3
     shapes = dict.fromkeys(["unit", "laplacian", "scale"], (rows, features))
     return dict(shapes, jacobian=(slots, rows, features), inverse=(rows, 1), diagonal=(rows, slots))
 

@@ -72,7 +72,10 @@ class _SplitCall:
     def __init__(
         self, call: Callable[..., Any], rank: int, operands: Avals, results: Avals, devices: Sequence[Any]
     ) -> None:
-        self._call, self._operands, self._results, self._devices = call, operands, results, devices
+        self._call = call
+        self._operands = operands
+        self._results = results
+        self._devices = devices
         self._batch = jax.lax.broadcast_shapes(*(aval.shape[:rank] for aval in operands))
 
     def _batch_axes(self, aval: jax.core.ShapedArray) -> list[int]:
@@ -130,7 +133,8 @@ class _SplitCall:
 
     def rule(self) -> tuple[str, tuple[str, ...]]:
         """Shardy's rule, in the notation of einsum, and the names in it of the axes that must stay whole."""
-        arrays, whole = [], []
+        arrays = []
+        whole = []
         for number, aval in enumerate([*self._operands, *self._results]):
             names = []
             for axis in range(aval.ndim):

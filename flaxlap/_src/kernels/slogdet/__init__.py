@@ -66,7 +66,8 @@ def _fits_gpu(largest: int, shapes: Shapes) -> bool:
 
 
 def _shapes_to_check(size: int) -> Shapes:
-    slots, matrices = 5, (2, size, size)
+    slots = 5
+    matrices = (2, size, size)
     return dict(matrix=matrices, jacobian=(slots, *matrices), laplacian=matrices, diagonal=(slots,))
 
 

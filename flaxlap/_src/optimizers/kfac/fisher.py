@@ -59,7 +59,8 @@ def _use_moments(
 
     The formulas name the axes of the rows: sample n, output of fn o, loop step l, row r and slot s.
     """
-    a, g = found.inputs, found.outputs.astype(dtype)
+    a = found.inputs
+    g = found.outputs.astype(dtype)
     # A row that the result ignores, such as padding, must not dilute the others.
     live = (g != 0).any(-1).astype(real_dtype(dtype))
     if a.shape[1] == 1:
@@ -69,11 +70,14 @@ def _use_moments(
     is_in_branch = any(isinstance(node.op, OpenCond) for node in graph.enclosing[use.product.node])
     slots: jax.Array | np.ndarray
     if not use.slot_shifts:
-        kept_axes, slots = "s", use.slots
+        kept_axes = "s"
+        slots = use.slots
     elif is_in_branch or any(index in graph.per_sample for index, _ in use.slot_shifts):
-        kept_axes, slots = "nls", found.slots
+        kept_axes = "nls"
+        slots = found.slots
     else:
-        kept_axes, slots = "ls", found.slots[0]
+        kept_axes = "ls"
+        slots = found.slots[0]
     slot_count = math.prod(block.stack)
 
     def sum_by_slot(formula: str, *operands: jax.Array) -> jax.Array:
@@ -145,7 +149,8 @@ def _measure_term(
         return (0.5 if layout.dtypes[param].kind == "c" else 1) / samples
 
     def of_layer(layer: Layer, layer_rows: Sequence[rows.UseRows], gradient: jax.Array | None) -> Moments:
-        block, dtype = layer.block, layout.dtypes[layer.block.kernel]
+        block = layer.block
+        dtype = layout.dtypes[layer.block.kernel]
         terms = [_use_moments(graph, block, use, found, dtype) for use, found in zip(layer.uses, layer_rows)]
         if gradient is not None:
             terms.append(_loose_moments(block, gradient, dtype))

@@ -127,7 +127,8 @@ def trace_layers(fn: SampleFunction | None, parts: Parts, sample: Any) -> Traced
     jaxpr, _ = models.trace(fn, parts, sample)
     graph = ModelGraph(jaxpr, len(parts.params), len(parts.rest))
     paths = parts.paths
-    layers, refused = [], {}
+    layers = []
+    refused = {}
     for layer in finder.find_layers(graph):
         block = layer.block
         # Checkpoints hold blocks for NNX's own layers, of any size, and with no other module's bias.

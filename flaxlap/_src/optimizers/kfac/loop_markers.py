@@ -33,7 +33,8 @@ def is_map(eqn: versions.Equation) -> bool:
 
 
 def _body_between_markers(node: Node, args: Sequence[jax.Array], single_samples: bool) -> list[jax.Array]:
-    jaxpr, steps = node.params["jaxpr"], node.params["length"]
+    jaxpr = node.params["jaxpr"]
+    steps = node.params["length"]
     shared, _ = versions.scan_counts(node.params, len(args))
     body = functools.partial(versions.as_function(jaxpr), *args[:shared])
     slices = []

@@ -121,7 +121,8 @@ def _bind_one_tag(layer: TaggedLayer, arrays: dict[Value, jax.Array], counts: St
     def all_rows(position: int) -> jax.Array:
         pieces = []
         for tag in layer.tags:
-            operand, output = tag.operands[position], tag.results[0]
+            operand = tag.operands[position]
+            output = tag.results[0]
             piece = arrays[operand]
             if output in counts:
                 by_step = jnp.broadcast_to(piece, (counts[output], *operand.shape))

@@ -53,7 +53,8 @@ class _StoredState:
 
     def diagonal(self, param: int) -> jax.Array:
         """Returns F's diagonal for a parameter. A Kronecker block's axes are lost, so it gives a mean."""
-        path, shape = self._layout.paths[param], self._layout.shapes[param]
+        path = self._layout.paths[param]
+        shape = self._layout.shapes[param]
         entry = self.entry(path)
         if _is_kronecker(entry):
             means = entry["input_eigenvalues"].mean(-1) * entry["output_eigenvalues"].mean(-1)

@@ -111,7 +111,9 @@ def _has_repeats(line: np.ndarray) -> bool:
 def block_of(product: Product, view: View, kernel: int) -> KernelBlock | None:
     """Returns the block whose input axes are those that the product contracts, if there is one."""
     places = product.matrices(view.places)
-    slot_line, in_line, out_line = places[:, 0, 0], places[0, :, 0], places[0, 0, :]
+    slot_line = places[:, 0, 0]
+    in_line = places[0, :, 0]
+    out_line = places[0, 0, :]
     if not product.ins or _has_repeats(in_line) or _has_repeats(out_line):
         return None
 

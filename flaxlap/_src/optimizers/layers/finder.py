@@ -112,7 +112,8 @@ def find_layers(graph: ModelGraph) -> list[Layer]:
 
     layers = []
     for layer in tentative:
-        kernel, bias = layer.block.kernel, layer.block.bias
+        kernel = layer.block.kernel
+        bias = layer.block.bias
         # A tag comes after the user's own product, and vouches for it.
         is_tagged = layer.uses[0].product.is_tag
         is_loose = reaches(kernel, graph.result) and not is_tagged

@@ -134,7 +134,8 @@ class _Opener(Transcriber):
     def _add_cond(self, source: Source, operands: Sequence[Value]) -> list[Value]:
         eqn = source.equation
         index, *args = operands
-        nodes_by_branch, outputs_by_branch = [], []
+        nodes_by_branch = []
+        outputs_by_branch = []
         for jaxpr in eqn.params["branches"]:
             with self._collecting() as nodes:
                 outputs_by_branch.append(self.inline(jaxpr, args, source, NameStack()))
@@ -157,7 +158,8 @@ class _Opener(Transcriber):
         jaxpr = eqn.params["jaxpr"]
         fixed_count, carry_count = versions.scan_counts(eqn.params, len(operands))
         first_scanned = fixed_count + carry_count
-        fixed, starts = operands[:fixed_count], operands[fixed_count:first_scanned]
+        fixed = operands[:fixed_count]
+        starts = operands[fixed_count:first_scanned]
 
         step = Value(jax.core.ShapedArray((), np.int32))
         slice_nodes = []
@@ -179,7 +181,8 @@ class _Opener(Transcriber):
             carry = changing
 
         # Likewise, the stack of an array's slices is that array.
-        results, made = [], []
+        results = []
+        made = []
         for i, output in enumerate(outputs):
             if i < carry_count and i not in carry:
                 results.append(starts[i])

@@ -63,7 +63,8 @@ class Product:
         def size_along(axes: Axes) -> int:
             return math.prod(self.kernel.shape[axis] for axis in axes)
 
-        stacked, outs = size_along(self.stack), size_along(self.outs)
+        stacked = size_along(self.stack)
+        outs = size_along(self.outs)
         rows = self.y.size // (stacked * outs)
         return ProductSizes(rows, stacked * self.groups, size_along(self.ins), outs // self.groups)
 

@@ -81,7 +81,8 @@ class _Runner:
                 elif node in self._numbers:
                     number = self._numbers[node]
                     result, recording = self._product(self._uses[number], scope, nudges[number])
-                    results, new = [result], {number: recording}
+                    results = [result]
+                    new = {number: recording}
                 else:
                     return node.function(*operands)
             recordings.update(new)

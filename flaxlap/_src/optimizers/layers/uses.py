@@ -119,7 +119,8 @@ def _bias_after(seen: Views, product: Product) -> AddedBias | None:
 def _by_row_or_column(product: Product, scale: View) -> View | None:
     """Returns the scale with one entry for each of the kernel's inputs or outputs, if it has that form."""
     places = product.matrices(scale.places)
-    by_input, by_output = places[:, :, :1], places[:, :1, :]
+    by_input = places[:, :, :1]
+    by_output = places[:, :1, :]
     if product.kind != "embed" and (places == by_input).all():
         return dataclasses.replace(scale, places=by_input.copy())
     if (places == by_output).all():
@@ -184,7 +185,9 @@ def use_of(graph: ModelGraph, block: KernelBlock, candidate: Candidate) -> Use |
 
     transposed = not keeps_roles(ins, outs)
     if transposed:
-        ins, outs, bias = ins.swapaxes(1, 2), outs.swapaxes(1, 2), None
+        ins = ins.swapaxes(1, 2)
+        outs = outs.swapaxes(1, 2)
+        bias = None
         if block.kind == "embed" or not keeps_roles(ins, outs):
             return None
     return Use(

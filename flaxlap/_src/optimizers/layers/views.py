@@ -84,7 +84,9 @@ def _loses_information(cast: Node) -> bool:
 
 def _moved(view: View, node: Node, result: Value) -> View | None:
     """Applies one of the `MOVES` to a view of its operand. Returns None if the result is no view."""
-    params, places, shape = node.params, view.places, result.shape
+    params = node.params
+    places = view.places
+    shape = result.shape
     old_axes: list[int | None] = list(range(places.ndim))  # This gives the old axis for each new one.
     if node.name == "convert_element_type" and _loses_information(node):
         return None
@@ -120,7 +122,8 @@ def _moved(view: View, node: Node, result: Value) -> View | None:
         sliced = _sliced_at_run_time(view, node.operands[1:], sizes)
         if sliced is None:
             return None
-        view, places = sliced, sliced.places
+        view = sliced
+        places = sliced.places
     axes = tuple(None if axis is None else view.axes[axis] for axis in old_axes)
     return dataclasses.replace(view, places=np.reshape(places, shape), axes=axes, route=(*view.route, result))
 

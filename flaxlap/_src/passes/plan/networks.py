@@ -28,10 +28,10 @@ def _is_known(eqn: versions.Equation) -> bool:
     """Tells whether the kernel can run the equation or, if it is a call, everything within it."""
     if eqn.primitive.name not in ("custom_jvp_call", "jit"):
         return knows(eqn.primitive.name)
+    inner_equations: list[versions.Equation] = []
     for body in versions.sub_jaxprs(eqn):
-        if not all(map(_is_known, body.jaxpr.eqns)):
-            return False
-    return True
+        inner_equations.extend(body.jaxpr.eqns)
+    return all(map(_is_known, inner_equations))
 
 
 def _steps(node: Node) -> Iterator[Node]:
@@ -91,7 +91,8 @@ def _runs(graph: Graph, points_of: _PointsOf) -> Iterator[list[Node]]:
         ends_run = kind != kind_of_run if joins and run else follows
         if ends_run or node.has_effects:
             yield run
-            run, made = [], set()
+            run = []
+            made = set()
             joins = joins and starts
         if joins:
             run.append(node)
