@@ -13,7 +13,7 @@ __all__ = ["Merge", "PairBiasAttention", "attention", "merge", "slogpfaffian"]
 
 
 def __getattr__(name: str) -> type:
-    if name in __all__:  # the classes need NNX, which the functions do without
+    if name in __all__:  # The classes need NNX, which the functions do without.
         return getattr(importlib.import_module("flaxlap._src.nnx.layers"), name)
     raise AttributeError(f"module 'flaxlap.nn' has no attribute {name!r}")
 

@@ -24,7 +24,7 @@ class Identity:
 
 
 def key_of(value: Any, special: Callable[[Any], Hashable | None] = lambda value: None) -> Hashable:
-    """The key of a constant, or of an equation's parameters.
+    """Returns the key of a constant, or of an equation's parameters.
 
     Numbers and NumPy arrays compare by dtype, shape and bytes. An array on a device is immutable, and costly
     to read, so it compares by identity. `special` may give the key of any part, and returns None otherwise.

@@ -33,7 +33,7 @@ core: Any = jex if hasattr(jex, "get_opaque_trace_state") else jax.core
 
 
 def closed(jaxpr: Any) -> Jaxpr:
-    """A jaxpr from an equation's parameters, with its constants attached."""
+    """Returns a jaxpr from an equation's parameters, with its constants attached."""
     return jaxpr if hasattr(jaxpr, "consts") else jex.ClosedJaxpr(jaxpr, ())
 
 
@@ -56,12 +56,12 @@ def with_fields(jaxpr: Any, **fields: Any) -> Any:
 def bind(primitive: Primitive, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
     """Applies a primitive to the parameters that an equation holds."""
     found: Any = primitive.get_bind_params(params)
-    functions, params = found if isinstance(found, tuple) else ((), found)  # a pair before JAX 0.10
+    functions, params = found if isinstance(found, tuple) else ((), found)  # Before JAX 0.10 it is a pair.
     return primitive.bind(*functions, *args, **params)
 
 
 def frames_within_trace(eqn: Equation) -> Iterator[tuple[str, int]]:
-    """The files and lines that made `eqn`, from the innermost up to the function that was being traced."""
+    """Returns the files and lines that made `eqn`, from the innermost up to the traced function."""
     for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
         if frame.function_name.startswith("trace_to_jaxpr"):
             return
@@ -73,7 +73,7 @@ def scope_names(names: source_info_util.NameStack) -> list[str]:
 
 
 def scan_counts(params: Mapping[str, Any], operands: int) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
+    """Returns how many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in params:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].update(list(range(operands))).unpack()
@@ -81,7 +81,7 @@ def scan_counts(params: Mapping[str, Any], operands: int) -> tuple[int, int]:
 
 
 def definition_site(jaxpr: Any) -> tuple[str, str]:
-    """The name and the file of the function that `jaxpr` was traced from."""
+    """Returns the name and the file of the function that `jaxpr` was traced from."""
     name, _, place = (closed(jaxpr).jaxpr.debug_info.func_src_info or "").partition(" at ")
     return name, place.rpartition(":")[0]
 
@@ -99,14 +99,17 @@ _NEWER_CALLS = {
 
 
 def name_of(eqn: Equation) -> str:
-    """The name of the equation's primitive. JAX's newer calls go by the names of those that they replace."""
+    """Returns the name of the equation's primitive.
+
+    JAX's newer calls go by the names of those that they replace.
+    """
     if "_prim" not in eqn.params:
         return eqn.primitive.name
     return _NEWER_CALLS.get(type(eqn.params["_prim"]).__name__, eqn.primitive.name)
 
 
 def params_of(eqn: Equation) -> Mapping[str, Any]:
-    """The equation's parameters, to read and not to bind, as the primitive of `name_of(eqn)` has them."""
+    """Returns the equation's parameters, to read but not bind, as the primitive `name_of(eqn)` has them."""
     name = name_of(eqn)
     if name == eqn.primitive.name:
         return eqn.params
@@ -117,7 +120,7 @@ def params_of(eqn: Equation) -> Mapping[str, Any]:
 
 
 def sub_jaxprs(eqn: Equation) -> list[Jaxpr]:
-    """The jaxprs among the equation's parameters, open or closed, as closed ones."""
+    """Returns the jaxprs among the equation's parameters, open or closed, as closed ones."""
     found = []
     for value in params_of(eqn).values():
         for item in value if isinstance(value, tuple) else [value]:
@@ -132,7 +135,7 @@ def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
 
 
 def varying_mesh_axes(x: Any) -> frozenset[Any]:
-    """The manual mesh axes over which an array or a type differs, inside `shard_map`."""
+    """Returns the manual mesh axes over which an array or a type differs, inside `shard_map`."""
     aval: Any = x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x)
     return frozenset(aval.mat.varying if hasattr(aval, "mat") else getattr(aval, "vma", ()))
 
@@ -228,18 +231,18 @@ def batch_jaxpr(jaxpr: Jaxpr, axis: Any, dims: Sequence[int | None]) -> tuple[Ja
 
 
 def call_effects(jaxpr: Jaxpr) -> Any:
-    """The effects of an equation that calls `jaxpr`."""
+    """Returns the effects of an equation that calls `jaxpr`."""
     return _core.positional_effects(jaxpr) if hasattr(_core, "positional_effects") else jaxpr.effects
 
 
 def real_effects(effects: Iterable[Any]) -> list[Any]:
-    """The effects that do something. JAX also lists the use of a mapped axis's name as one."""
+    """Returns the effects that do something. JAX also lists the use of a mapped axis's name as one."""
     return [effect for effect in effects if not isinstance(effect, _core.NamedAxisEffect)]
 
 
 def with_plain_variables(root: Any) -> Any:
-    """`root`, or a copy of it in which hijax and ref variables hold ordinary arrays."""
-    from flax import nnx  # only callers that hold a module get here
+    """Returns `root`, or a copy of it in which hijax and ref variables hold ordinary arrays."""
+    from flax import nnx  # Only callers that hold a module get here.
 
     variables = [node for _, node in nnx.iter_graph(root, graph=True) if isinstance(node, nnx.Variable)]
     special = any(variable.hijax or variable.ref for variable in variables)
@@ -248,7 +251,7 @@ def with_plain_variables(root: Any) -> Any:
 
 
 def is_mutable(aval: Any) -> bool:
-    """Whether a jaxpr variable is a reference or a hijax box, and not a value."""
+    """Tells whether a jaxpr variable is a reference or a hijax box, and not a value."""
     return isinstance(aval, jax.ref.AbstractRef) or getattr(aval, "is_high", False)
 
 
@@ -259,28 +262,28 @@ def discharged(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def batch_type(sample: Any, like: Any) -> Any:
-    """The type `sample`, with the leading axis of the type `like`."""
+    """Returns the type `sample`, with the leading axis of the type `like`."""
     return _core.unmapped_aval(like.shape[0], 0, sample, like.sharding.spec[0])
 
 
 def repeated_type(sample: Any, count: int) -> Any:
-    """The type of a stack of `count` arrays of the type `sample`."""
+    """Returns the type of a stack of `count` arrays of the type `sample`."""
     return _core.unmapped_aval(count, 0, sample, None)
 
 
 def sample_type(batch: Any) -> Any:
-    """The type of one row of `batch`, with its sharding."""
+    """Returns the type of one row of `batch`, with its sharding."""
     return _core.mapped_aval(batch.shape[0], 0, jax.api_util.shaped_abstractify(batch))
 
 
 def has_escaped(x: Any) -> bool:
-    """Whether `x` is a tracer of a trace that has ended."""
+    """Tells whether `x` is a tracer of a trace that has ended."""
     if not isinstance(x, jax.core.Tracer):
         return False
     return x._trace not in _core.unsafe_get_trace_stack(_core.trace_ctx.trace)
 
 
 def is_eager() -> bool:
-    """Whether operations on concrete arrays run at once, on whole arrays, and may be compiled."""
+    """Tells whether operations on concrete arrays run at once, on whole arrays, and may be compiled."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return not (core.unsafe_am_i_under_a_jit_DO_NOT_USE() or manual or jax.config.jax_disable_jit)

@@ -21,6 +21,6 @@ __all__ = ["Optimizer", "blocks", "kfac_jax", "migrate", "scale_by_kfac"]
 
 
 def __getattr__(name: str) -> type:
-    if name == "Optimizer":  # the one name that needs NNX
+    if name == "Optimizer":  # This is the one name that needs NNX.
         return importlib.import_module("flaxlap._src.optimizers.kfac.optimizer").Optimizer
     raise AttributeError(f"module 'flaxlap.kfac' has no attribute {name!r}")

@@ -17,9 +17,9 @@ _ROUNDING = 4
 
 
 class Diagonalised(NamedTuple):
-    scales: jax.Array  # [..., d]
-    directions: jax.Array  # V, of shape [..., d, d]
-    inverse: jax.Array  # the inverse of V
+    scales: jax.Array  # It has shape [..., d].
+    directions: jax.Array  # This is V, of shape [..., d, d].
+    inverse: jax.Array  # This is the inverse of V.
     is_stable: jax.Array  # False if the other fields do not give W to full accuracy.
 
 

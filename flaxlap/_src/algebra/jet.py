@@ -25,7 +25,7 @@ class JetArray:
     value: jax.Array
     jacobian: Jacobian
     laplacian: MaybeArray
-    known_square: MaybeArray = None  # <J, W J>, where the rule that made the jet had it for free
+    known_square: MaybeArray = None  # This is <J, W J>, if the rule that made the jet had it for free.
 
     @staticmethod
     def of(
@@ -54,7 +54,7 @@ class JetArray:
         return self.value.dtype
 
     def map_arrays(self, fn: Callable[[jax.Array], jax.Array]) -> "JetArray":
-        """The same structure, with `fn` applied to each array that it stores, always in the same order."""
+        """Returns the same structure, with `fn` applied to each stored array, always in the same order."""
         return JetArray(fn(self.value), self.jacobian.map_data(fn), linear(fn, self.laplacian))
 
     def inner(self, other: "JetArray", metric: Metric) -> MaybeArray:
@@ -84,7 +84,7 @@ def derivatives_of(x: Operand) -> Derivatives:
 
 
 def arrays_of(xs: Sequence[Operand]) -> list[jax.Array]:
-    """All the arrays that the operands store."""
+    """Returns all the arrays that the operands store."""
     found: list[jax.Array] = []
 
     def collect(array: jax.Array) -> jax.Array:
@@ -96,7 +96,7 @@ def arrays_of(xs: Sequence[Operand]) -> list[jax.Array]:
 
 
 def with_arrays(xs: Sequence[Operand], arrays: Iterable[jax.Array]) -> list[Operand]:
-    """The operands with other arrays in place of `arrays_of(xs)`."""
+    """Returns the operands with other arrays in place of `arrays_of(xs)`."""
     rest = iter(arrays)
     return map_arrays(lambda _: next(rest), xs)
 
@@ -110,7 +110,7 @@ def full_laplacian(x: Operand) -> jax.Array:
 
 
 def rearranged(x: Operand, order: Sequence[int], shape: Shape) -> Operand:
-    """Transposed to `order`, and then reshaped."""
+    """Returns the operand transposed to `order`, and then reshaped."""
     if list(order) == sorted(order) and shape == x.shape:
         return x
     move = lambda array: array.transpose(order).reshape(shape)
@@ -118,7 +118,7 @@ def rearranged(x: Operand, order: Sequence[int], shape: Shape) -> Operand:
 
 
 def filled(x: MaybeArray, like: jax.Array) -> jax.Array:
-    """Fit to be a tangent of `like`, also inside `shard_map`."""
+    """Returns `x`, or zeros for None, in a form fit to be a tangent of `like`, also inside `shard_map`."""
     full = jnp.zeros_like(like) if x is None else jnp.broadcast_to(x, like.shape)
     return meshes.vary_over(full, versions.varying_mesh_axes(like))
 

@@ -288,10 +288,11 @@ class Operator(misuse.RefusesMisuse):
 
 
 def partials(count: int) -> tuple[Operator, ...]:
-    """The partial derivative by each of `count` inputs, in `ravel_pytree` order, for `flaxlap.derivatives`.
+    """Returns the partial derivative by each of `count` inputs, for `flaxlap.derivatives`.
 
-    They combine with each other and with numbers through `+`, `-`, `*`, `**` and `sum`. A number may be a
-    scalar of Python, NumPy or JAX, as long as it is not traced.
+    The inputs are numbered in `ravel_pytree` order. The partials combine with each other and with numbers
+    through `+`, `-`, `*`, `**` and `sum`. A number may be a scalar of Python, NumPy or JAX, as long as it is
+    not traced.
 
     Example:
         >>> import flaxlap

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 
-Monomial = tuple[int, ...]  # the input of each partial, in ascending order
+Monomial = tuple[int, ...]  # It lists the input of each partial, in ascending order.
 # Coefficients are exact, so that whether rows depend on each other is never a matter of rounding.
 Exact = int | Fraction
 Polynomial = Mapping[Monomial, Exact]

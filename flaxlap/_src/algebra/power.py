@@ -10,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 @jax.custom_jvp
 def _monomial(factor: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
-    """factor x^y, which is zero wherever the factor is, even if the power overflows."""
+    """Returns factor * x^y, which is zero wherever the factor is, even if the power overflows."""
     y = jnp.where(factor == 0, 0, y)
     if not jnp.iscomplexobj(x):
         return factor * lax.pow(x, y)

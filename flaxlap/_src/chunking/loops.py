@@ -13,7 +13,7 @@ from flaxlap._src.chunking.spread import Spread
 
 
 def recomputed(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Without this, a derivative of a loop would keep the intermediates of every step."""
+    """Makes a loop's step recompute its intermediates, or a derivative would keep those of every step."""
     return jax.checkpoint(step, prevent_cse=False)
 
 

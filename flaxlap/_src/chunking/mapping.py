@@ -154,7 +154,7 @@ def chunked_vmap(
     chunk_size: int | None = None,
     memory_limit: int | None = None,
 ) -> Callable[..., Any]:
-    """Like `jax.vmap`, but works through the batch in chunks, to stay in cache and within memory.
+    """Maps `fn` as `jax.vmap` does, but in chunks of the batch, to stay in cache and within memory.
 
     A batch that is sharded over a mesh stays sharded. Under `grad`, each chunk is computed again in the
     backward pass, so the limits hold there too.
@@ -183,7 +183,7 @@ def chunked_mean(
     chunk_size: int | None = None,
     memory_limit: int | None = None,
 ) -> Callable[..., Any]:
-    """The mean of `jax.vmap(fn)` over the batch, whose gradient is summed a chunk at a time.
+    """Makes a function for the mean of `jax.vmap(fn)`, whose gradient is summed a chunk at a time.
 
     For a scalar loss, each chunk's backward pass follows its forward pass at once, so nothing is kept and
     nothing is computed again. A batch that is sharded over a mesh stays sharded.

@@ -108,7 +108,7 @@ class _ShareOfMean:
         return [y / self._samples for y in sums]
 
     def with_gradients(self, args: Arrays, moving: Sequence[int]) -> tuple[list[jax.Array], Gradients]:
-        """Also returns the gradient of each possible loss, by the arguments at the positions `moving`."""
+        """Returns the means, and the gradient of each possible loss by the arguments at `moving`."""
         losses = _possible_losses(self._program)
         # The gradients by prepared arrays are summed over the steps. Those by the batch are put together.
         summed_count = sum(position < self._prepared_count for position in moving)

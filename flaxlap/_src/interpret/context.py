@@ -28,7 +28,7 @@ class Declined:
     reason: str
 
 
-Result = Operand | Sequence[Operand]  # a sequence for a primitive with multiple results
+Result = Operand | Sequence[Operand]  # It is a sequence if the primitive has multiple results.
 Rule = Callable[["Call"], Result | Declined]
 Runner = Callable[["Call"], Sequence[Operand]]
 _R = TypeVar("_R", bound=Rule)
@@ -66,7 +66,7 @@ class Step:
     operands: list[list[Index]]
     results: list[list[Index]] = dataclasses.field(default_factory=list)
     declined: str = ""
-    on_edges: int = 0  # further derivatives for each element of the results, on average
+    on_edges: int = 0  # Each element of the results has this many further derivatives on edges, on average.
 
     @property
     def scope(self) -> str:
@@ -104,7 +104,7 @@ class Context:
         return self.with_algebra(LaplacianAlgebra(metric))
 
     def compose(self, slopes: Slopes, x: JetArray) -> JetArray:
-        """The jet of g(x) for an elementwise g, from the derivatives of g."""
+        """Returns the jet of g(x) for an elementwise g, from the derivatives of g."""
         return self.algebra.compose(slopes, x, self.kernels)
 
 
@@ -144,7 +144,7 @@ class Call:
 
     node: Node
     args: list[Operand]
-    wanted: list[bool]  # the results whose derivatives are used
+    wanted: list[bool]  # It tells for each result whether its derivatives are used.
     context: Context
 
     @property
@@ -166,7 +166,7 @@ class Call:
         return Scope(dict(zip(self.node.body.inputs, self.args)), self.node.body.nodes)
 
     def known(self, position: int) -> np.ndarray | None:
-        """The contents of an argument, or None if they are only known at run time."""
+        """Returns the contents of an argument, or None if they are only known at run time."""
         x = value_of(self.args[position])
         if not isinstance(x, jax.core.Tracer):
             return np.asarray(x)
@@ -184,7 +184,7 @@ class Call:
         return [*self.node.apply(*self.values)]
 
     def with_jets_at(self, varying: Iterable[jax.Array]) -> list[jax.Array]:
-        """The arguments, with these values in place of the jets."""
+        """Returns the arguments, with these values in place of the jets."""
         rest = iter(varying)
         return [next(rest) if is_jet(arg) else value_of(arg) for arg in self.args]
 

@@ -25,20 +25,20 @@ _DIRECTIONS = 3
 
 
 def _probe(tower: Tower, direction: int, tangent: jax.Array) -> jax.Array:
-    """A first derivative that only guides a choice, and so may be NaN or infinite."""
+    """Returns a first derivative that only guides a choice, and so may be NaN or infinite."""
     with jax.debug_nans(False), jax.debug_infs(False):
         tower.move(direction, lax.stop_gradient(tangent))
         return filled(tower.along(direction), tower.value)
 
 
 def _is_kept(tower: Tower, direction: int, x: jax.Array) -> jax.Array:
-    """A function drops the derivatives of `x` exactly where it drops a NaN."""
+    """Tells where the function keeps the derivatives of `x`. It drops them exactly where it drops a NaN."""
     with jax.debug_nans(False):
         return jnp.isnan(_probe(tower, direction, jnp.full((), jnp.nan, x.dtype)))
 
 
 def slopes_of(chain: Node, scope: Scope, algebra: JetAlgebra, jacobian: Jacobian | None = None) -> Slopes:
-    """The derivatives of a chain by its base. `scope` has the chain's operands.
+    """Returns the derivatives of a chain by its base. `scope` has the chain's operands.
 
     `jacobian` is that of the base. It is None if a kernel is to compute that and apply the chain at once, and
     since no kernel takes more than two derivatives, the result then has no more.
@@ -89,7 +89,7 @@ def _parts(operands: Iterable[Operand], is_holomorphic: bool) -> list[_MovingPar
 
 
 def _like(result: jax.Array, x: JetArray, keep: MaybeArray) -> JetArray:
-    """The derivatives of `x` where `keep` is true, with the shape and the dtype of `result`."""
+    """Returns the derivatives of `x` where `keep` is true, with the shape and the dtype of `result`."""
     x = x.map_arrays(lambda array: array.astype(result.dtype))
     jacobian = x.jacobian
     laplacian = x.laplacian
@@ -100,7 +100,7 @@ def _like(result: jax.Array, x: JetArray, keep: MaybeArray) -> JetArray:
 
 
 def jet_of(call: Call, *, is_curved: bool, is_holomorphic: bool = True, may_drop: bool = False) -> JetArray:
-    """The jet of one elementwise node, several of whose operands may be jets.
+    """Returns the jet of one elementwise node, several of whose operands may be jets.
 
     With `may_drop`, the node may hold a select that drops an operand with its NaNs.
     """

@@ -26,7 +26,7 @@ _NEED_A_METRIC = ("<attention>", "<determinant>", "<norm>", "<softmax>")
 
 
 def _guard_references(call: Call) -> None:
-    """A reference from outside the function holds values only, so reading a jet back would lose its parts."""
+    """Refuses to read a jet back from an outside reference, which would hold only its value."""
     references = [call.args[position] for position in call.node.references]
     overwritten = call.context.overwritten
     if any(call.wanted) and any(id(reference) in overwritten for reference in references):

@@ -37,7 +37,7 @@ def feature_rank(pairs: Sequence[Tie], source: Shape, target: Shape) -> int:
 
 
 def has_long_rows(data: jax.Array, rank: int) -> bool:
-    """Whether the last `rank` axes hold enough features for the kernel of `summed_rows` to pay off."""
+    """Tells whether the last `rank` axes hold enough features for the kernel of `summed_rows` to pay off."""
     return math.prod(data.shape[data.ndim - rank :]) >= tuning.MIN_FEATURES
 
 

@@ -58,7 +58,7 @@ class Linearised:
         return [jet.value for jet in self.jets]
 
     def nested(self, tangents: Sequence[Arrays]) -> Arrays:
-        """The derivative of order k, along k tangents of the jets."""
+        """Returns the derivative of order k, along k tangents of the jets."""
         return self._nested_at(self.values, tangents)
 
     def _nested_at(self, values: Arrays, tangents: Sequence[Arrays]) -> Arrays:
@@ -82,11 +82,11 @@ class Linearised:
         return tied
 
     def mixed_axes(self, position: int) -> list[int]:
-        """The axes of one jet along which the function may combine elements."""
+        """Returns the axes of one jet along which the function may combine elements."""
         return [axis for axis in range(self.jets[position].ndim) if axis not in self._tied_axes[position]]
 
     def _shared_indices(self) -> list[Index]:
-        """One index that covers all jets, laid out for each jet and then for each result."""
+        """Returns one index that covers all jets, laid out for each jet and then for each result."""
         labels = range(len(self._tied_axes[0]))
         covers = []
         for position, jet in enumerate(self.jets):

@@ -57,7 +57,7 @@ class Restarted:
 
 
 def limit(metric: Metric | None) -> float:
-    """The most entries of a vector at which a restart may pay."""
+    """Returns the most entries of a vector at which a restart may pay."""
     return 0 if metric is None else metric.size / _narrowing(metric)
 
 
@@ -75,7 +75,10 @@ def _times(rows: jax.Array, matrix: jax.Array, kernels: str) -> jax.Array:
 
 
 def _row_weights(row_sizes: jax.Array, index: Index, metric: Metric) -> jax.Array:
-    """The weights of the rows under which Q is to be orthogonal. For a positive diagonal W, G is diagonal."""
+    """Returns the weights of the rows under which Q is to be orthogonal.
+
+    For a positive diagonal W, G is diagonal.
+    """
     if not isinstance(metric, Diagonal):
         return 1 / row_sizes
     _, diagonal = metric.slot_weights(index, row_sizes.dtype)

@@ -27,12 +27,12 @@ class Slopes:
         return jnp.ones((), self.value.dtype) if self.first is None else self.first
 
     def scaled(self, value: jax.Array, factor: jax.Array) -> "Slopes":
-        """The first two derivatives of g times a constant factor, with `value` as the new value."""
+        """Returns the first two derivatives of g times a constant factor, with `value` as the new value."""
         first = factor if self.first is None else factor * self.first
         return Slopes(value, first, times(factor, self.second), keep=self.keep, unit=self.unit)
 
     def operands(self, metric: Metric | None, index: Index, shape: Shape) -> dict[str, MaybeArray] | None:
-        """The operands of a kernel that applies g to derivatives in the slots of `index`.
+        """Returns the operands of a kernel that applies g to derivatives in the slots of `index`.
 
         It is None if g is curved, and there is no metric in a form that kernels take.
         """

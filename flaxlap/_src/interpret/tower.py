@@ -39,7 +39,7 @@ class _Curve:
     velocities: dict[int, "_Curve"] = dataclasses.field(default_factory=dict)  # By direction.
 
     def lacks(self, orders: Orders) -> bool:
-        """Whether this derivative has yet to be computed."""
+        """Tells whether this derivative has yet to be computed."""
         is_zero = any(order and direction not in self.directions for direction, order in enumerate(orders))
         return any(orders) and not is_zero and orders not in self.known
 
@@ -59,7 +59,7 @@ class _CurveStep:
     def tangents(
         self, moving: Sequence[int], values: list[jax.Array], along: list[jax.Array]
     ) -> list[jax.Array]:
-        """The jvp at `values`, as the operands at the positions `moving` move along their tangents."""
+        """Returns the jvp at `values`, as the operands that `moving` lists move along their tangents."""
 
         def of_moving(*moved: jax.Array) -> list[jax.Array]:
             return list(self.node.apply(*trees.replaced(values, moving, moved)))
@@ -86,7 +86,7 @@ def _computed(curve: _Curve, orders: Orders) -> MaybeArray:
 
 
 def _splits(orders: Orders) -> Iterator[tuple[Orders, Orders, int]]:
-    """The terms of Leibniz's rule: the orders of each factor, and how often the term occurs."""
+    """Returns the terms of Leibniz's rule: the orders of each factor, and how often the term occurs."""
     for left in itertools.product(*(range(order + 1) for order in orders)):
         right = tuple(order - taken for order, taken in zip(orders, left))
         yield left, right, math.prod(map(math.comb, orders, left))
@@ -122,7 +122,7 @@ def _piecewise_linear(step: _CurveStep, orders: Orders) -> _Recipe:
 
 
 def _given(x: _Curve, first: jax.Array, second: jax.Array, orders: Orders) -> _Recipe:
-    """The chain rule for a function whose two derivatives a user's rule has given."""
+    """Applies the chain rule to a function whose two derivatives a user's rule has given."""
     assert sum(orders) <= 2, "a user's rule gives way to its function at higher orders"
     total = times(first, (yield x, orders))
     if sum(orders) == 2:
@@ -165,12 +165,12 @@ class Tower:
         mover.known[_raised(self._no_orders, direction)] = tangent
 
     def derivative(self, orders: Orders) -> MaybeArray:
-        """An array that broadcasts to the value, or None if it is known to be zero."""
+        """Returns an array that broadcasts to the value, or None if it is known to be zero."""
         found = _computed(self._result, orders)
         return found if found is None or self.is_one(found) else jnp.asarray(found, self.value.dtype)
 
     def along(self, direction: int, order: int = 1) -> MaybeArray:
-        """The derivative of that order along one direction."""
+        """Returns the derivative of that order along one direction."""
         return self.derivative(tuple(order * (i == direction) for i in range(len(self._no_orders))))
 
     def is_one(self, x: MaybeArray) -> bool:
@@ -191,7 +191,7 @@ class Tower:
         return graph.evaluate(args, apply, of_constant)
 
     def _curves(self, step: _CurveStep) -> list[_Curve]:
-        """The results of a step, each with the recipe for its derivatives."""
+        """Returns the results of a step, each with the recipe for its derivatives."""
         node = step.node
         operands = step.operands
         carriers = [curve for x, curve in zip(node.operands, operands) if x in node.inputs]
@@ -267,7 +267,7 @@ class Tower:
         return None if rest is None else jnp.divide(rest, b.value)
 
     def _by_jvp(self, step: _CurveStep, place: int, orders: Orders) -> _Recipe:
-        """A derivative of result `place`, as a lower one of its first derivative along one direction."""
+        """Returns a derivative of result `place`, as a lower one of its slope along one direction."""
         direction = next(i for i, order in enumerate(orders) if order)
         if direction not in step.velocities:
             velocities = {}
@@ -285,7 +285,7 @@ class Tower:
         return (yield step.velocities[direction][place], lowered_once(orders, direction))
 
     def _velocity(self, curve: _Curve, direction: int, first: MaybeArray) -> _Curve:
-        """The curve of the derivative along one direction, whose value is `first`."""
+        """Returns the curve of the derivative along one direction, whose value is `first`."""
         if direction not in curve.velocities:
             value = filled(first, curve.value)
             if self.is_one(first):

@@ -18,12 +18,12 @@ from flaxlap._src.algebra.term import Term
 
 
 def _power_of_range(dtype: jnp.dtype, share: float) -> float:
-    """The largest number of `dtype`, raised to `share`."""
+    """Returns the largest number of `dtype`, raised to `share`."""
     return 2.0 ** round(share * jnp.finfo(dtype).maxexp)
 
 
 def from_value(x: jax.Array, change: jax.Array) -> jax.Array:
-    """The unit for two derivatives of g at x, given change = x g'(x).
+    """Returns the unit for two derivatives of g at x, given change = x g'(x).
 
     A fused kernel needs the unit before it has computed J. So g'' is estimated as g' / x, and the unit brings
     that to 1. It stays between 1 and |x|, and is exactly 1 for an x of ordinary size.
@@ -44,7 +44,7 @@ def from_value(x: jax.Array, change: jax.Array) -> jax.Array:
 
 
 def from_rows(x: jax.Array, rows: Term, span: Span) -> jax.Array | None:
-    """The unit for any number of derivatives at x, given the rows of x. None if no rows get multiplied.
+    """Returns the unit for any number of derivatives at x, given its rows, or None if none get multiplied.
 
     It is the size of x, unless x is tiny or huge by chance. So it is kept so near the size of the rows that
     their highest power uses up at most half of the range.
@@ -74,7 +74,7 @@ def from_rows(x: jax.Array, rows: Term, span: Span) -> jax.Array | None:
 
 
 def measured_in(unit: MaybeArray, x: JetArray) -> JetArray:
-    """The jet `x` with its derivatives divided by `unit`, for which None stands for 1."""
+    """Returns the jet `x` with its derivatives divided by `unit`, for which None stands for 1."""
     if unit is None:
         return x
     factor = jnp.reciprocal(unit)

@@ -30,7 +30,7 @@ def _have_equal_contents(first: Value, second: Value) -> bool:
 
 
 def are_equal(first: Value, second: Value, producers: Mapping[Value, Node]) -> bool:
-    """Whether two values are sure to be equal: they are one value, or equal nodes make them of equal ones."""
+    """Tells whether two values are surely equal: they are one, or equal nodes make them of equal values."""
     waiting = [(first, second)]
     compared = set()
     while waiting:
@@ -62,7 +62,7 @@ def _node_of_equation(source: Source, operands: tuple[Value, ...], results: tupl
 
 
 def _is_foldable(node: Node) -> bool:
-    """Whether the node's results follow from literals alone, wherever the program runs."""
+    """Tells whether the node's results follow from literals alone, wherever the program runs."""
     if not all(x.constant for x in node.operands) or node.source.equation.effects:
         return False
     return node.name not in families.OF_THE_RUN and "axis_name" not in node.params
@@ -92,7 +92,7 @@ class Builder:
         return self.inline(calls.body_of(equation), node.operands, node.source)
 
     def constant(self, array: jax.Array, aval: versions.Type, origin: Hashable = None) -> Value:
-        """A value for an array that does not depend on the graph's inputs. It may be traced."""
+        """Returns a value for an array that does not depend on the graph's inputs. It may be traced."""
         is_known = not isinstance(array, jax.core.Tracer) and not versions.is_mutable(aval)
         contents = functools.partial(programs.to_host, array) if is_known else None
         value = Value(aval, constant=contents, origin=object() if origin is None else origin)
@@ -163,7 +163,7 @@ class Builder:
         return dataclasses.replace(node, results=tuple(results))
 
     def finish(self, inputs: Sequence[Value], outputs: Sequence[Value], goals: Sequence[Value]) -> Graph:
-        """The graph, without the nodes that nothing reads."""
+        """Returns the graph, without the nodes that nothing reads."""
         graph = Graph(tuple(inputs), self.constants, tuple(self.nodes), tuple(outputs), tuple(goals))
         return graph.rewritten()
 
@@ -183,7 +183,7 @@ class Transcriber(Builder):
 
 
 def as_written(jaxpr: versions.Jaxpr) -> Graph:
-    """The graph with a node for each equation of `jaxpr`, in order, whether or not anything reads it."""
+    """Returns the graph with a node for each equation of `jaxpr`, in order, even if nothing reads it."""
     builder = Transcriber()
     inputs = tuple(Value(aval) for aval in versions.closed(jaxpr).in_avals)
     outputs = tuple(builder.inline(jaxpr, inputs, None))
@@ -191,7 +191,7 @@ def as_written(jaxpr: versions.Jaxpr) -> Graph:
 
 
 def from_jaxpr(jaxpr: versions.Jaxpr) -> Graph:
-    """The graph of `jaxpr`, as a function of all its arguments."""
+    """Returns the graph of `jaxpr`, as a function of all its arguments."""
     builder = Builder()
     inputs = [Value(aval, varies=True, depends=True) for aval in versions.closed(jaxpr).in_avals]
     outputs = builder.inline(jaxpr, inputs, None)

@@ -191,7 +191,7 @@ class Node:
             return self.function(*values)
 
     def replay(self, *values: jax.Array) -> Sequence[jax.Array]:
-        """Like `apply`, but the new operations keep the node's source line and name scopes."""
+        """Runs the node as `apply` does, but the new operations keep its source line and name scopes."""
         with self.source.context():
             return self.function(*values)
 
@@ -259,7 +259,7 @@ class Graph:
         return wanted
 
     def is_active(self, node: Node) -> bool:
-        """Whether the derivatives of `node` are needed, and not just its value."""
+        """Tells whether the derivatives of `node` are needed, and not just its value."""
         return bool(node.varying) and not self.wanted.isdisjoint(node.results)
 
     @property
@@ -281,11 +281,11 @@ class Graph:
         return self._producers.get(x)
 
     def position(self, x: Value) -> int:
-        """The number of the node that makes `x`, or -1 for an input or a constant."""
+        """Returns the number of the node that makes `x`, or -1 for an input or a constant."""
         return self._positions[self.producer(x)]
 
     def made_by(self, x: Value, *names: str, alone: bool = False) -> Node | None:
-        """The node that makes `x`, if `x` varies and the node has one of these names.
+        """Returns the node that makes `x`, if `x` varies and the node has one of these names.
 
         With `alone`, it is None too if several nodes read the derivatives of `x`.
         """
@@ -295,7 +295,7 @@ class Graph:
         return node if node and node.name in names else None
 
     def _between(self, inputs: Sequence[Value], root: Node) -> tuple[Node, ...]:
-        """The nodes that carry derivatives from `inputs` to `root`, and the cheap ones that make masks."""
+        """Returns the nodes that carry derivatives from `inputs` to `root`, and cheap ones for masks."""
         first = min(map(self.position, inputs))
         seen = {(root, True)}
         waiting = [(root, True)]

@@ -37,7 +37,7 @@ def _origin(x: Value) -> Hashable:
 
 
 def _keeps_elements(node: Node, result: versions.Type) -> bool:
-    """Whether a change of shape leaves the same elements in the same order, or repeats a single one."""
+    """Tells whether a change of shape leaves the same elements in the same order, or repeats a single one."""
     x = node.operands[0]
     axes = list(node.params.get("broadcast_dimensions", ()))
     is_transposed = axes != sorted(axes) or (node.name == "reshape" and node.params["dimensions"])
@@ -55,7 +55,7 @@ class Origins:
         self._seen: dict[Hashable, object] = {}
 
     def of(self, node: Node, result: versions.Type) -> Hashable:
-        """The origin of a result of `node`. It is new unless the result is known to equal another."""
+        """Returns the origin of a result of `node`. It is new unless the result is known to equal another."""
         avals = [result, *(x.aval for x in node.operands)]
         if not node.operands or not all(map(_holds_integers, avals)):
             return object()
@@ -72,5 +72,5 @@ class Origins:
         return self._seen[key]
 
     def _is_negative(self, origin: Hashable, dtype: np.dtype) -> object:
-        """The origin of `positions < 0`, if that has been computed."""
+        """Returns the origin of `positions < 0`, if that has been computed."""
         return self._seen.get(_key("lt", np.dtype(bool), {}, origin, (dtype, 0)))

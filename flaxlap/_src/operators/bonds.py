@@ -16,14 +16,14 @@ class Bonds(NamedTuple):
     rows: Any
     columns: Any
     couplings: jax.Array
-    is_valid: Any  # a traced input cannot be refused, so the caller gives NaN where this is false
+    is_valid: Any  # A traced input cannot be refused, so the caller gives NaN where this is false.
 
 
 def _triangles_agree(upper: Any, lower: Any, xp: Any) -> Any:
     """Says whether the lower triangle is zero, or the same as the upper up to the rounding of float32."""
     tolerance = 1e-6 * xp.max(abs(upper), initial=0)
     is_mirrored = xp.all(abs(lower - upper) <= tolerance)
-    spoils_energy = ~xp.all(xp.isfinite(upper))  # the result is then NaN whatever the lower triangle holds
+    spoils_energy = ~xp.all(xp.isfinite(upper))  # The result is then NaN whatever the lower triangle holds.
     return xp.all(lower == 0) | is_mirrored | spoils_energy
 
 

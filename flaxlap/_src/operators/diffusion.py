@@ -31,7 +31,7 @@ def _refuse(name: str, parts: list[jax.Array], x: Any, remedy: str) -> errors.Ar
 
 
 def _covariance(sigma: list[jax.Array], x: Any) -> Any:
-    """sigma sigma^T, in the cheapest form of `weights`."""
+    """Returns sigma sigma^T, in the cheapest form of `weights`."""
     leaves, structure = jax.tree.flatten(x)
     if _are_elementwise(sigma, x):
         return structure.unflatten([part**2 for part in sigma])

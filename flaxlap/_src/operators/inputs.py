@@ -21,12 +21,12 @@ def check_options(fn: Callable[..., Any], argnums: Any, kernels: str) -> None:
 
 
 def coordinates(argnums: int, args: Sequence[Any]) -> Any:
-    """The differentiated argument, as a pytree of real arrays."""
+    """Returns the differentiated argument, as a pytree of real arrays."""
     return jax.tree.map(jnp.asarray, args[arguments.positions(argnums, args)[0]])
 
 
 def real_array(name: str, value: Any) -> Any:
-    """A NumPy array if the values are known, so that they can be checked under `jit` too."""
+    """Returns a NumPy array if the values are known, so that they can be checked under `jit` too."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     try:
         array = jnp.asarray(value) if traced else np.asarray(value)
@@ -41,7 +41,7 @@ def real_array(name: str, value: Any) -> Any:
 
 
 def for_each_leaf(name: str, value: Any, x: Any) -> list[Any]:
-    """A real array for each leaf of `x`, from one scalar or from a pytree like `x`."""
+    """Returns a real array for each leaf of `x`, from one scalar or from a pytree like `x`."""
     structure = jax.tree.structure(x)
     if np.isscalar(value) or getattr(value, "shape", None) == ():
         return [real_array(name, value)] * structure.num_leaves

@@ -22,9 +22,9 @@ def check_masses(masses: np.ndarray | jax.Array) -> None:
 
 
 def _inverse_masses(masses: Any, x: jax.Array) -> jax.Array:
-    """1 / m, with the rank of x. Masses line up with its leading axes, which count the particles."""
+    """Returns 1 / m, with the rank of x. Masses line up with its leading axes, which count the particles."""
     if masses.ndim == x.ndim == 1 and 1 < masses.size < x.size and x.size % masses.size == 0:
-        masses = masses.repeat(x.size // masses.size)  # flat positions, one particle after another
+        masses = masses.repeat(x.size // masses.size)  # Flat positions hold one particle after another.
     if masses.ndim > x.ndim or any(n not in (1, m) for n, m in zip(masses.shape, x.shape)):
         raise errors.ArgumentValueError(
             f"`masses` has shape {masses.shape} at {errors.source_line()}, and the positions have shape "

@@ -76,7 +76,7 @@ def _chosen(is_new: jax.Array, new: _Point, old: _Point) -> _Point:
 
 
 def _better(new: _Point, old: _Point) -> _Point:
-    """The point with the lower loss. A new one that is not finite is never chosen."""
+    """Returns the point with the lower loss. A new one that is not finite is never chosen."""
     is_finite = jnp.stack([jnp.isfinite(x).all() for x in new.params]).all()
     return _chosen(is_finite & (new.loss < old.loss), new, old)
 
@@ -86,14 +86,14 @@ class _Path(NamedTuple):
 
     best: _Point
     corrections: jax.Array
-    stages: jax.Array  # how many have begun
-    has_stalled: jax.Array  # whether the last correction has gained too little for its stage to go on
+    stages: jax.Array  # This many stages have begun.
+    has_stalled: jax.Array  # The last correction has gained too little for its stage to go on.
 
 
 def _try_damping(
     system: System, start: _Point, damping: jax.Array, shift: jax.Array
 ) -> tuple[_Path, jax.Array]:
-    """The corrected step at this damping, and the decrease of the loss that the linear model predicts.
+    """Returns the corrected step at this damping, and the drop in loss that the linear model predicts.
 
     The plain step misses the residuals that it aims for by half their second derivative along it. Solving for
     that miss, with the same factor, is geodesic acceleration. Here the miss is measured at the end of the
@@ -161,7 +161,10 @@ class _Search(NamedTuple):
 
 
 def _descend(problem: Problem, params: list[jax.Array], last_damping: jax.Array) -> tuple[_Point, jax.Array]:
-    """A point whose loss is not above that of `params`, and the next damping. All tries share one matrix."""
+    """Returns a point whose loss is not above that of `params`, and the next damping.
+
+    All tries share one matrix.
+    """
     system = systems.normal_equations(problem, problem.widest)
     start = _point_at(params, problem)
     norm = batches.average(systems.frobenius_norm(system.matrix), problem.axis)
@@ -212,7 +215,7 @@ class _Objective:
 def _step(
     objective: _Objective, parts: Parts, damping: jax.Array, term_batches: list[Any]
 ) -> tuple[list[jax.Array], GaussNewtonState, jax.Array]:
-    """The new parameters, the new state, and the loss of each term."""
+    """Returns the new parameters, the new state, and the loss of each term."""
     dtype = _state_dtype(parts)
 
     def on_device(shared: tuple[Parts, jax.Array], data: list[Any], axis: batches.AxisName) -> Any:
@@ -287,7 +290,7 @@ class GaussNewton:
         return GaussNewton, (self._fn, self._objective.axis_name, self._objective.memory_limit)
 
     def init(self, params: Any) -> GaussNewtonState:
-        """The state before the first step, for a pytree of parameters or an NNX module."""
+        """Returns the state before the first step, for a pytree of parameters or an NNX module."""
         dtype = _state_dtype(models.split(params))
         return GaussNewtonState(loss=jnp.full((), jnp.inf, dtype), damping=jnp.zeros((), dtype))
 

@@ -67,7 +67,7 @@ def _widened(matrix: Matrix, dtype: np.dtype) -> Matrix:
 
 
 def _against_one_row(left: Factors, right_row: Factors) -> jax.Array:
-    """The products of the lines that all of `left`'s rows make with those that one row makes."""
+    """Returns the products of the lines that all of `left`'s rows make with those that one row makes."""
     products = []
     for x, y in zip(left, right_row, strict=True):
         # On a CPU, XLA makes a transposed copy unless both operands are matrices.
@@ -136,7 +136,7 @@ def _joined(tiles: jax.Array, left: _Tiling, right: _Tiling) -> jax.Array:
 
 
 def symmetric(matrix: Matrix, dtype: np.dtype, may_cut: bool) -> jax.Array:
-    """The product of `matrix` with its transpose, computed in the real `dtype`.
+    """Returns the product of `matrix` with its transpose, computed in the real `dtype`.
 
     `may_cut` is False where the compiler has spread the samples over devices, which a tile would not use.
     """
@@ -163,7 +163,10 @@ def symmetric(matrix: Matrix, dtype: np.dtype, may_cut: bool) -> jax.Array:
 
 
 def between(left: Matrix, right: Matrix, dtype: np.dtype, may_cut: bool) -> jax.Array:
-    """The product of `left` with the transpose of `right`. The other arguments are as for `symmetric`."""
+    """Returns the product of `left` with the transpose of `right`.
+
+    The other arguments are as for `symmetric`.
+    """
     # Tiles save no products here, but they spare a copy of both whole matrices in a wider dtype.
     is_cut = may_cut and np.finfo(left[0][0].dtype).dtype != dtype
     left_tiling = _tiling(left, is_cut)

@@ -57,12 +57,12 @@ def _row_count(layer: Layer) -> int:
 
 
 def real_size(array: jax.Array) -> int:
-    """How many real numbers an array holds."""
+    """Returns how many real numbers an array holds."""
     return jnp.size(array) * (2 if jnp.iscomplexobj(array) else 1)
 
 
 def _suits_rows(block: KernelBlock, graph: ModelGraph, layer: Layer | None) -> bool:
-    """Whether one program, in which the kernel makes `layer`, is best served by that layer's rows."""
+    """Tells whether one program, in which the kernel makes `layer`, is best served by that layer's rows."""
     if layer is None:
         return not graph.reads(block.kernel)
     ins, outs = block.sizes
@@ -100,7 +100,7 @@ class Basis:
 
     parts: Parts
     blocks: Mapping[int, KernelBlock]
-    dtype: np.dtype  # real
+    dtype: np.dtype  # It is always a real dtype.
 
     @property
     def others(self) -> list[int]:
@@ -115,7 +115,7 @@ class Basis:
         return {index: self._wide(x) for index, x in step.items()}
 
     def to_vector(self, arrays: Mapping[int, jax.Array]) -> jax.Array:
-        """The real numbers that J's columns stand for."""
+        """Returns the real numbers that J's columns stand for."""
         return models.real_vector([jnp.zeros(0, self.dtype), *(self._wide(arrays[i]) for i in self.others)])
 
     def from_vector(self, vector: jax.Array) -> Step:
@@ -133,7 +133,7 @@ class Basis:
         return [layer for layer in layers if layer.block.kernel in self.blocks]
 
     def numbers_per_sample(self, graph: ModelGraph, layers: Sequence[Layer]) -> int:
-        """An upper estimate of what `measure` holds, as if the compiler fused nothing."""
+        """Returns an upper estimate of what `measure` holds, as if the compiler fused nothing."""
         forward = graph.numbers_per_sample()
         columns = sum(real_size(self.parts.params[i]) for i in self.others)
         factored = sum(_row_count(layer) * sum(layer.block.sizes) for layer in self._factored(layers))
@@ -153,7 +153,7 @@ class Basis:
     def measure(
         self, graph: ModelGraph, layers: Sequence[Layer], batch: Any, weights: jax.Array
     ) -> tuple[jax.Array, BatchJacobian]:
-        """The program's results [sample, output], and their derivative times each sample's weight."""
+        """Returns the program's results [sample, output], and their derivative times each sample's weight."""
         layers = [layer.without_bias() for layer in self._factored(layers)]
         samples = len(weights)
         outputs = graph.result.aval.size
@@ -173,7 +173,7 @@ class Basis:
         return results.astype(self.dtype), BatchJacobian(columns, factored)
 
     def times(self, jacobian: BatchJacobian, step: Mapping[int, jax.Array]) -> jax.Array:
-        """J step, as [sample, output]. Like the products below, it is computed in this basis's precision."""
+        """Returns J step, as [sample, output]. Like the products below, it has this basis's precision."""
         columns = jacobian.columns
         vector = self.to_vector(step)
         # A matrix product in a wider dtype would first copy all the columns. A sum converts them as it reads.
@@ -185,13 +185,13 @@ class Basis:
         return total
 
     def columns_transposed_times(self, jacobian: BatchJacobian, v: jax.Array) -> jax.Array:
-        """The part of J^T v that belongs to the columns, as one vector."""
+        """Returns the part of J^T v that belongs to the columns, as one vector."""
         if jacobian.columns.dtype == self.dtype:
             return jnp.einsum("no,noi->i", v, jacobian.columns)
         return (jacobian.columns * v[..., None]).sum((0, 1))
 
     def transposed_times(self, jacobian: BatchJacobian, v: jax.Array) -> Step:
-        """J^T v, for each parameter on which J depends."""
+        """Returns J^T v, for each parameter on which J depends."""
         step = self.from_vector(self.columns_transposed_times(jacobian, v))
         for kernel, (a, g) in jacobian.factored.items():
             g = g * v[..., None]

@@ -54,7 +54,7 @@ def _add(first: Any, second: Any, weight: jax.typing.ArrayLike = 1) -> Any:
 
 
 def _length(arrays: Any) -> jax.Array:
-    """The Euclidean norm of a pytree, with no overflow or underflow of its squares."""
+    """Returns the Euclidean norm of a pytree, with no overflow or underflow of its squares."""
     leaves = jax.tree.leaves(arrays)
     largest = functools.reduce(jnp.maximum, [abs(x).max(initial=0) for x in leaves])
     unit = lax.stop_gradient(jnp.where(largest == 0, 1, largest))
@@ -115,11 +115,11 @@ class _Float32Solver:
         return _Solution(vector, self._system.to_step(vector))
 
     def _rounding(self, solution: _Solution) -> jax.Array:
-        """How large the rounding errors are in the product of the solution with J, or with its transpose."""
+        """Returns the size of the rounding errors in the product of the solution with J or with J^T."""
         return self._eps * _length(jnp.sqrt(self._system.squares) * solution.vector)
 
     def _error_bound(self, solution: _Solution) -> jax.Array:
-        """How far the shift and the matrix's rounding may have moved a step that `_approximate` gave."""
+        """Returns how far the shift and the matrix's rounding may have moved a step of `_approximate`."""
         by_shift = _length(self._shift * solution.vector)
         by_rounding = _length(jnp.sqrt(self._system.squares)) * self._rounding(solution)
         # A residual along a singular value s moves the step by s / (s^2 + damping) of itself in sample space,
@@ -133,12 +133,18 @@ class _Float32Solver:
         return batches.on_all_devices(jnp.isfinite(allowed) & (error <= allowed), self._system.problem.axis)
 
     def _can_improve(self, solution: _Solution) -> jax.Array:
-        """Iterating cannot see the rounding errors of J^T vector that lie in J's null space."""
+        """Tells whether iterating can help.
+
+        It cannot see the rounding errors of J^T vector in J's null space.
+        """
         unseen = self._rounding(solution) if self._system.problem.by_samples else 0
         return self._is_small(jnp.asarray(unseen, self._system.dtype), solution)
 
     def _iterate(self, last: _Iteration) -> _Iteration:
-        """The residual is measured anew with J, and Polak and Ribiere's weight tolerates its rounding."""
+        """Takes one step.
+
+        The residual is measured anew with J, and Polak and Ribiere's weight tolerates its rounding.
+        """
         system = self._system
         damping = self._damping
         axis = self._system.problem.axis
@@ -157,7 +163,7 @@ class _Float32Solver:
         return _Iteration(solution, direction, residual, residual @ correction.vector, is_accurate)
 
     def solve(self) -> tuple[Step, jax.Array]:
-        """The step from `start`, and whether it is accurate."""
+        """Returns the step from `start`, and whether it is accurate."""
         plain = self._approximate(self._system.first_right_side)
         is_accurate = self._is_small(self._error_bound(plain), plain)
 
@@ -189,7 +195,7 @@ def _condition_number(system: System, damping: jax.Array) -> jax.Array:
 
 
 def _solve_at_resolved_damping(system: System, damping: jax.Array) -> Step:
-    """The step for `damping`, or for the least damping that the precision resolves if that is larger."""
+    """Returns the step for `damping`, or for the least one that the precision resolves if that is larger."""
     info = jnp.finfo(system.dtype)
     basis = system.problem.basis
     is_widened = system.dtype != basis.dtype
@@ -208,7 +214,7 @@ def _solve_at_resolved_damping(system: System, damping: jax.Array) -> Step:
 
 
 def solve(problem: Problem, start: Step | None, damping: jax.Array) -> list[jax.Array]:
-    """The minimiser, as an array for each parameter. It has NaNs if the system is not finite."""
+    """Returns the minimiser, as an array for each parameter. It has NaNs if the system is not finite."""
     dtype = problem.basis.dtype
     system = systems.normal_equations(problem, dtype, start)
 

@@ -16,9 +16,9 @@ from flaxlap._src import errors, programs, versions
 from flaxlap._src.passes import presets
 
 Path = tuple[Hashable, ...]
-Key = tuple[str, ...]  # a path as text, since a checkpoint may give back an index as a string
-SampleFunction = Callable[[Any, Any], Any]  # fn(model, sample)
-Terms = SampleFunction | Sequence[SampleFunction]  # one function, or one for each term of a sum
+Key = tuple[str, ...]  # A path is kept as text, since a checkpoint may give back an index as a string.
+SampleFunction = Callable[[Any, Any], Any]  # It is called as fn(model, sample).
+Terms = SampleFunction | Sequence[SampleFunction]  # There is one function, or one for each term of a sum.
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ class _Role(enum.Enum):
 
 
 def _is_nnx(x: object, kind: str) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # whoever has one of its objects has imported it
+    nnx = sys.modules.get("flax.nnx")  # Whoever has one of its objects has imported it.
     return nnx is not None and isinstance(x, getattr(nnx, kind))
 
 
@@ -52,7 +52,10 @@ def _as_path(keys: Sequence[Any]) -> Path:
 
 
 def leaf_paths(tree: Any) -> list[Path]:
-    """The path of each leaf. An NNX Variable adds nothing to the path unless it holds several leaves."""
+    """Returns the path of each leaf.
+
+    An NNX Variable adds nothing to the path unless it holds several leaves.
+    """
     paths = []
     for keys, node in jax.tree.leaves_with_path(tree, is_variable):
         inner = jax.tree.leaves_with_path(node)
@@ -70,12 +73,12 @@ def key_of(path: Path) -> Key:
 
 
 def by_key(tree: Any) -> dict[Key, Any]:
-    """The leaves of a pytree, by the keys of their paths."""
+    """Returns the leaves of a pytree, by the keys of their paths."""
     return dict(zip(map(key_of, leaf_paths(tree)), jax.tree.leaves(tree)))
 
 
 def functions_of(fn: Any) -> tuple[SampleFunction, ...]:
-    """The function of each term. It raises unless `fn` is a function or several."""
+    """Returns the function of each term. It raises unless `fn` is a function or several."""
     if callable(fn):
         return (fn,)
     if not isinstance(fn, (tuple, list)) or not fn or not all(map(callable, fn)):
@@ -86,7 +89,7 @@ def functions_of(fn: Any) -> tuple[SampleFunction, ...]:
 
 
 def for_each_term(fn: Any, name: str, value: Any) -> list[Any]:
-    """The argument called `name`, as a list with an entry for each function in `fn`."""
+    """Returns the argument called `name`, as a list with an entry for each function in `fn`."""
     if fn is None or callable(fn):
         return [value]
     count = len(functions_of(fn))
@@ -101,7 +104,7 @@ def for_each_term(fn: Any, name: str, value: Any) -> list[Any]:
 
 
 def working_dtype(*arrays: jax.typing.ArrayLike | np.dtype) -> np.dtype:
-    """The common dtype of the arrays, with at least 32 bits."""
+    """Returns the common dtype of the arrays, with at least 32 bits."""
     dtypes = [jnp.result_type(array) for array in arrays]
     return np.result_type(*(np.float32 if dtype.itemsize < 4 else dtype for dtype in dtypes))
 
@@ -135,12 +138,12 @@ class Parts:
         return jax.tree.unflatten(self.structure, leaves)
 
     def merge(self) -> Any:
-        """The model. A module is a copy, so calling it changes nothing."""
+        """Returns the model. A module is a copy, so calling it changes nothing."""
         tree = self._tree(self.params, self.rest, lambda x: x)
         return sys.modules["flax.nnx"].merge(*tree, copy=True) if self.is_module else tree
 
     def as_update(self, steps: Sequence[jax.Array]) -> Any:
-        """A tree like a gradient, with one of `steps` for each parameter."""
+        """Returns a tree like a gradient, with one of `steps` for each parameter."""
         if self.is_module:
             return self._tree(steps, self.rest, lambda x: x)[1]
         still = [jnp.zeros_like(x) if jnp.issubdtype(x.dtype, jnp.integer) else None for x in self.rest]
@@ -156,24 +159,24 @@ class Parts:
         return dataclasses.replace(self, params=params, rest=rest)
 
     def with_newer(self, arrays: Mapping[Key, Any]) -> "Parts":
-        """The same model, with these arrays in place of its own."""
+        """Returns the same model, with these arrays in place of its own."""
         return self._filled({**self._arrays_by_key(), **arrays})
 
     def with_fixed(self, keys: Collection[Key]) -> "Parts":
-        """The same model, in which these parameters count among the other arrays."""
+        """Returns the same model, in which these parameters count among the other arrays."""
         leaves = tuple((path, _Role.REST if key_of(path) in keys else role) for path, role in self.leaves)
         return dataclasses.replace(self, leaves=leaves)._filled(self._arrays_by_key())
 
 
 def _role_of(leaf: object) -> object:
-    """The role of an array or an inexact number. Any other leaf is static, and stands for itself."""
+    """Returns the role of an array or an inexact number. Any other leaf is static, and stands for itself."""
     if isinstance(leaf, (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)):
         return _Role.PARAMETER if jnp.issubdtype(leaf.dtype, jnp.inexact) else _Role.REST
     return _Role.PARAMETER if isinstance(leaf, (float, complex)) else leaf
 
 
 def _flatten_module(module: Any, wrt: Any) -> tuple[Any, list[Path], list[object]]:
-    """A module as a pytree of arrays, with the path and the role of each leaf."""
+    """Returns a module as a pytree of arrays, with the path and the role of each leaf."""
     nnx = sys.modules["flax.nnx"]
     wrt = nnx.Param if wrt is None else wrt
     tree = nnx.split(versions.with_plain_variables(module), wrt, ..., graph=True)
@@ -212,7 +215,10 @@ def _roles_in_pytree(tree: Any, wrt: Any) -> list[object]:
 
 
 def split(model: Any, wrt: Any = None) -> Parts:
-    """The parameters are a module's variables that `wrt` selects, or a pytree's floating-point leaves."""
+    """Takes the model apart.
+
+    The parameters are a module's variables that `wrt` selects, or a pytree's floating-point leaves.
+    """
     is_module = _is_nnx(model, "Module")
     if is_module:
         tree, paths, roles = _flatten_module(model, wrt)
@@ -232,7 +238,7 @@ def split(model: Any, wrt: Any = None) -> Parts:
 
 
 def real_vector(arrays: Sequence[jax.Array]) -> jax.Array:
-    """All the real parts, and then the imaginary parts of the complex arrays."""
+    """Returns all the real parts, and then the imaginary parts of the complex arrays."""
     pieces = [y.real.ravel() for y in arrays]
     pieces += [y.imag.ravel() for y in arrays if jnp.iscomplexobj(y)]
     dtype = functools.reduce(jnp.promote_types, [piece.dtype for piece in pieces])
@@ -240,7 +246,7 @@ def real_vector(arrays: Sequence[jax.Array]) -> jax.Array:
 
 
 def trace(fn: SampleFunction | None, parts: Parts, sample: Any) -> tuple[versions.Jaxpr, Any]:
-    """A jaxpr from the leaves of (parts, sample) to the `real_vector` of fn, and the shapes of fn."""
+    """Returns a jaxpr from the leaves of (parts, sample) to the `real_vector` of fn, and the shapes of fn."""
     shapes = []
 
     def real_outputs(parts: Parts, sample: Any) -> jax.Array:

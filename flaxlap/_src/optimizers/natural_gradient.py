@@ -52,7 +52,7 @@ def _checked_weights(weights: Any, batch: Any) -> jax.Array | None:
 
 
 def _start(parts: Parts, previous: Any, momentum: jax.Array) -> Step:
-    """The step that the damping pulls towards, which is momentum * previous."""
+    """Returns the step that the damping pulls towards, which is momentum * previous."""
     given = models.by_key(previous)
     start = {}
     for index, (path, param) in enumerate(zip(parts.paths, parts.params)):
@@ -84,7 +84,7 @@ def natural_gradient(
     axis_name: batches.AxisName = None,
     memory_limit: int | None = None,
 ) -> Any:
-    """The d that minimises  mean_i |J_i d - t_i|^2 + damping |d - momentum previous|^2.
+    """Returns the d that minimises  mean_i |J_i d - t_i|^2 + damping |d - momentum previous|^2.
 
     J_i is the derivative of `fn(params, sample_i)` by the parameters. Step to `params - rate * d`.
 

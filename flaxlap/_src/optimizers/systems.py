@@ -37,15 +37,18 @@ class System(abc.ABC):
 
     @abc.abstractmethod
     def right_side(self, start: Step | None, targets: Targets | None = None) -> jax.Array:
-        """The right side for b = targets - J start."""
+        """Returns the right side for b = targets - J start."""
 
     @abc.abstractmethod
     def to_step(self, solution: jax.Array) -> Step:
-        """The step that a solution of the system stands for."""
+        """Returns the step that a solution of the system stands for."""
 
     @abc.abstractmethod
     def curvature(self, step: Step) -> jax.Array:
-        """v^T matrix v, for the v that stands for `step`. It comes from J, without the matrix's rounding."""
+        """Returns v^T matrix v, for the v that stands for `step`.
+
+        It comes from J, without the matrix's rounding.
+        """
 
     def _chunk_left_over(self, start: Step | None, chunk: Chunk, targets: jax.Array | None) -> jax.Array:
         left_over = (chunk.targets if targets is None else targets).astype(self.dtype)
@@ -100,7 +103,10 @@ def _plus_diagonal(matrix: jax.Array, diagonal: jax.Array) -> jax.Array:
 
 
 def _typical(squares: jax.Array) -> jax.Array:
-    """The geometric mean of the positive entries. A few walkers next to a node would rule a plain mean."""
+    """Returns the geometric mean of the positive entries.
+
+    A few walkers next to a node would rule a plain mean.
+    """
     is_positive = squares > 0
     logarithms = jnp.log(jnp.where(is_positive, lax.stop_gradient(squares), 1))
     return jnp.where(is_positive.any(), jnp.exp(logarithms.mean(where=is_positive)), 0)
@@ -152,7 +158,7 @@ class _InSampleSpace(System):
         return jnp.block(blocks)
 
     def _block(self, left_term: ChunkedTerm, right_term: ChunkedTerm) -> jax.Array:
-        """The products of one term's lines with another's, on all devices."""
+        """Returns the products of one term's lines with another's, on all devices."""
         may_cut = left_term.may_cut and right_term.may_cut
 
         def of_pair(left: Chunk, right: Chunk) -> jax.Array:
@@ -198,13 +204,16 @@ def normal_equations(problem: Problem, dtype: np.dtype, start: Step | None = Non
 
 
 def frobenius_norm(matrix: jax.Array) -> jax.Array:
-    """The norm of a Gram matrix, with no overflow or underflow of its squares."""
+    """Returns the norm of a Gram matrix, with no overflow or underflow of its squares."""
     largest = jnp.maximum(jnp.diag(matrix).max(), jnp.finfo(matrix.dtype).tiny)
     return largest * jnp.sqrt(jnp.sum((matrix / largest) ** 2))
 
 
 def scaled_norm(system: System, damping: jax.Array) -> jax.Array:
-    """The norm of the damped matrix, scaled to a unit diagonal. Rounding errors ignore the units of rows."""
+    """Returns the norm of the damped matrix, scaled to a unit diagonal.
+
+    Rounding errors ignore the units of rows.
+    """
     matrix, squares, damping = lax.stop_gradient((system.matrix, system.squares, damping))
     scale = jnp.sqrt(squares + damping)
     scaled = matrix / scale / scale[:, None]
@@ -214,7 +223,7 @@ def scaled_norm(system: System, damping: jax.Array) -> jax.Array:
 
 
 def factor(system: System, damping: jax.Array) -> jax.Array:
-    """The Cholesky factor of the damped matrix, or NaNs if rounding has made that indefinite."""
+    """Returns the Cholesky factor of the damped matrix, or NaNs if rounding has made that indefinite."""
     damped = _plus_diagonal(system.matrix, damping)
     # LAPACK stores a matrix by columns and XLA by rows, so the transpose spares reordering it.
     return lax.linalg.cholesky(damped.T, symmetrize_input=False)

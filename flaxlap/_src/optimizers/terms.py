@@ -30,10 +30,10 @@ _VECTORS = 4
 class Residual(NamedTuple):
     """One term as the user gave it, with its function traced."""
 
-    jaxpr: versions.Jaxpr  # from the leaves of the model and of one sample, to a vector of real outputs
-    graph: ModelGraph  # of the same program
+    jaxpr: versions.Jaxpr  # It maps the leaves of the model and of one sample to a vector of real outputs.
+    graph: ModelGraph  # This is the graph of the same program.
     batch: Any
-    targets: jax.Array | None  # [sample, output]; by default the program's results
+    targets: jax.Array | None  # It has axes [sample, output]. None stands for the program's results.
     sample_weights: jax.Array | None
 
 
@@ -42,7 +42,7 @@ def _first(tree: Any) -> Any:
 
 
 def _real_targets(targets: Any, shapes: Any, size: int) -> jax.Array:
-    """The user's targets as [sample, real output], for a function whose outputs have these shapes."""
+    """Returns the user's targets as [sample, real output], for a function whose outputs have these shapes."""
     given = [jnp.shape(target) for target in jax.tree.leaves(targets)]
     wanted = [(size, *y.shape) for y in jax.tree.leaves(shapes)]
     if given != wanted or models.leaf_paths(targets) != models.leaf_paths(shapes):
@@ -79,7 +79,7 @@ class Chunk(NamedTuple):
 
 
 def _root_weights(residual: Residual, dtype: np.dtype, axis: AxisName) -> jax.Array:
-    """The square root of each sample's share of the mean. A negative weight gives NaN."""
+    """Returns the square root of each sample's share of the mean. A negative weight gives NaN."""
     size = batches.size_of(residual.batch)
     if residual.sample_weights is None:
         return jnp.full(size, (size * batches.device_count(axis)) ** -0.5, dtype)
@@ -89,7 +89,7 @@ def _root_weights(residual: Residual, dtype: np.dtype, axis: AxisName) -> jax.Ar
 
 
 def _weighted_sums(chunk: Chunk) -> list[jax.Array]:
-    """A chunk's contribution to the means of the columns and of the targets."""
+    """Returns a chunk's contribution to the means of the columns and of the targets."""
     return [jnp.tensordot(chunk.weights, x, 1) for x in (chunk.jacobian.columns, chunk.targets)]
 
 
@@ -190,7 +190,7 @@ class ChunkedTerm:
         return self.map(strip, numbers)
 
     def results_at(self, params: Sequence[jax.Array]) -> jax.Array:
-        """The program's weighted results [chunk, sample, output] at other parameters."""
+        """Returns the program's weighted results [chunk, sample, output] at other parameters."""
         program = versions.as_function(self._residual.jaxpr)
         rest = self._basis.parts.rest
         params = self._local(list(params))
@@ -211,10 +211,10 @@ class Problem(NamedTuple):
 
     terms: list[ChunkedTerm]
     basis: Basis
-    by_samples: bool  # whether the system is in the space of the samples, or else of the parameters
+    by_samples: bool  # The system is in the space of the samples if this is true, or else of the parameters.
     center: bool
     axis: AxisName
-    widest: np.dtype  # the most precise dtype that the system may have
+    widest: np.dtype  # This is the most precise dtype that the system may have.
 
 
 def checked_limit(memory_limit: Any) -> int | None:
@@ -230,7 +230,7 @@ def checked_limit(memory_limit: Any) -> int | None:
 
 
 def _widest_within(limit: int | None, dtype: np.dtype, order: int, fixed: int, sample_bytes: int) -> np.dtype:
-    """The widest dtype in which a system of `fixed` numbers fits beside one sample."""
+    """Returns the widest dtype in which a system of `fixed` numbers fits beside one sample."""
     widest = np.dtype(np.float64) if float64.is_available() else dtype
     least = fixed * dtype.itemsize + sample_bytes
     wanted = fixed * widest.itemsize + sample_bytes

@@ -63,7 +63,7 @@ class Differentiable:
         return [results[i] for i in self.varying]
 
     def ties(self) -> list[Tie]:
-        """The ties of the node, with the axes of only the jets and the wanted results."""
+        """Returns the ties of the node, with the axes of only the jets and the wanted results."""
         args = self.call.args
         places = [i for i, arg in enumerate(args) if is_jet(arg)]
         places += [len(args) + i for i in self.varying]
@@ -81,7 +81,10 @@ class Differentiable:
         return dataclasses.replace(function, jets=jets)
 
     def push_forward(self, tangents_of: TangentMap, ties: Sequence[Tie], further: Mode | None) -> Result:
-        """The results of the call. `further` differentiates the tangent map, or is None if that is zero."""
+        """Returns the results of the call.
+
+        `further` differentiates the tangent map, or is None if that is zero.
+        """
         varying = [jnp.asarray(self.results[i]) for i in self.varying]
         function = Linearised(self.call.jets, varying, tangents_of, ties, further or by_forward_mode)
         function = self._with_narrowest_jets(function)

@@ -118,7 +118,7 @@ def cast(call: Call) -> Result:
     value = call.primal()
     (x,) = call.jets
     fn: Callable[[jax.Array], jax.Array] = call.bind
-    if call.node.name == "convert_element_type":  # its sharding is for the value's rank
+    if call.node.name == "convert_element_type":  # Its own sharding fits only the value's rank.
         fn = functools.partial(_convert, dtype=value.dtype)
     return JetArray.of(value, x.jacobian.map_data(fn), linear(fn, x.laplacian))
 

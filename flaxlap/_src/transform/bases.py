@@ -121,7 +121,7 @@ def _along_block_directions(
 
 @jax.custom_batching.custom_vmap
 def _for_whole_batch(flag: jax.Array) -> jax.Array:
-    """Under `vmap`, whether `flag` holds for all samples. Otherwise `cond` would run both branches."""
+    """Tells whether `flag` holds for all samples of a `vmap`. Otherwise `cond` would run both branches."""
     return flag
 
 

@@ -67,10 +67,10 @@ def _with_operands_batched_alike(eqn: versions.Equation) -> list[versions.Equati
 
 
 def is_needed(jaxpr: versions.Jaxpr) -> bool:
-    """Whether the rules may emit such indexing for the user's function."""
+    """Tells whether the rules may emit such indexing for the user's function."""
     return bool(jax.sharding.get_abstract_mesh().explicit_axes) and programs.holds(jaxpr, *_INDEXING)
 
 
 def batchable(jaxpr: versions.Jaxpr) -> Callable[..., list[Any]]:
-    """The function of `jaxpr`, with the primitive wherever a `vmap` may need it."""
+    """Returns the function of `jaxpr`, with the primitive wherever a `vmap` may need it."""
     return versions.as_function(programs.with_equations_expanded(jaxpr, _with_operands_batched_alike))

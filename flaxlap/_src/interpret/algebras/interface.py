@@ -34,30 +34,30 @@ class JetAlgebra(abc.ABC):
 
     @abc.abstractmethod
     def crossed(self, a: JetArray, b: JetArray, kernels: str) -> Derivatives:
-        """The terms of the product rule for a * b in which both factors are differentiated."""
+        """Returns the terms of the product rule for a * b in which both factors are differentiated."""
 
     @abc.abstractmethod
     def contracted(self, a: JetArray, b: JetArray, product: Contraction) -> Derivatives:
-        """The same terms for a product that sums over some axes."""
+        """Returns the same terms for a product that sums over some axes."""
 
     @abc.abstractmethod
     def unit(self, x: jax.Array, jacobian: Jacobian, change: Callable[[], jax.Array]) -> MaybeArray:
-        """The unit in which to differentiate an elementwise g at x, so that nothing leaves the range.
+        """Returns the unit in which to differentiate an elementwise g at x, so that nothing leaves the range.
 
         `change` computes x g'(x). `jacobian` is that of x, and empty if it is not known yet.
         """
 
     @abc.abstractmethod
     def compose(self, slopes: Slopes, x: JetArray, kernels: str) -> JetArray:
-        """The jet of g(x) for an elementwise g, from the derivatives of g."""
+        """Returns the jet of g(x) for an elementwise g, from the derivatives of g."""
 
     @abc.abstractmethod
     def series(self, jets: Sequence[JetArray], derivative: Callable[[Orders], MaybeArray]) -> Derivatives:
-        """The derivatives of an elementwise function of several `jets`, from its partial derivatives.
+        """Returns the derivatives of an elementwise function of several `jets`, from its partial derivatives.
 
         The jets have one shape and dtype. `derivative` gives None for a partial derivative that is zero.
         """
 
     @abc.abstractmethod
     def push_forward(self, function: Linearised) -> list[JetArray]:
-        """The jets of the results of any function, from its `jvp`."""
+        """Returns the jets of the results of any function, from its `jvp`."""

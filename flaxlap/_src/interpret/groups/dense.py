@@ -25,7 +25,7 @@ def linear(call: Call) -> JetArray:
 
 
 def _steps(body: Graph) -> Iterator[Node]:
-    """The nodes of a dense group's body, with the smaller dense groups among them opened."""
+    """Returns the nodes of a dense group's body, with the smaller dense groups among them opened."""
     for node in body.nodes:
         if node.body and isinstance(node.op, DenseLayer):
             yield from _steps(node.body)
@@ -34,7 +34,7 @@ def _steps(body: Graph) -> Iterator[Node]:
 
 
 def _negated(factor: MaybeArray, like: jax.Array) -> jax.Array:
-    """None stands for a factor of 1."""
+    """Returns the factor with the opposite sign. None stands for a factor of 1."""
     return -jnp.ones((), like.dtype) if factor is None else -factor
 
 

@@ -43,7 +43,7 @@ class Aliases:
         self._links: dict[Hashable, Links] = {}
 
     def __bool__(self) -> bool:
-        """Whether any alias has been handed out."""
+        """Tells whether any alias has been handed out."""
         return self._table is not None
 
     def blocks(self, columns: dict[Hashable, Index], places: jax.Array) -> dict[Hashable, int]:

@@ -21,7 +21,7 @@ from flaxlap._src.interpret.neighbours.aliases import PickedRows
 
 
 def keeps_structure(call: Call, jacobian: Jacobian) -> bool:
-    """Whether a gather at traced positions should keep the slots of `jacobian`, with aliases if need be.
+    """Tells whether a gather at traced positions should keep the slots of `jacobian`, if need be by aliases.
 
     The other way gives each result a slot for all that it might pick. Aliases are narrower, but they forget
     which directions a row could reach. So they are used only if little is forgotten, or much is saved.
@@ -70,7 +70,7 @@ def _alias_key(call: Call, column: Index, picked_axes: Sequence[int]) -> Hashabl
 
 
 def _picks_single_rows(call: Call, picked_axes: list[int]) -> bool:
-    """Whether the gather is `x[positions]` along one axis, which a scatter at those positions undoes."""
+    """Tells whether the gather is `x[positions]` along one axis, which a scatter at `positions` undoes."""
     indexed_axes = list(call.params["dimension_numbers"].start_index_map)
     if indexed_axes != picked_axes or len(picked_axes) != 1:
         return False

@@ -74,7 +74,7 @@ def _index_by_row(jets: Mapping[Value, JetArray], axes: _RowAxes, row_count: int
 
 
 def _is_cleared(edges: Edges, all_links: list[Links], index: Index) -> bool:
-    """Whether `edges.cleared` would have nothing to do for these links and this index."""
+    """Tells whether `edges.cleared` would have nothing to do for these links and this index."""
     if list(edges.parts) != all_links or edges.clear_of is None:
         return False
     promised = Packing(edges.clear_of if len(edges.clear_of) else None)

@@ -39,7 +39,7 @@ def _is_elementwise_equation(eqn: versions.Equation) -> bool:
 
 
 def _treats_elements_alike(node: Node) -> bool:
-    """Whether a `custom_jvp` function and its derivatives do the same to each element."""
+    """Tells whether a `custom_jvp` function and its derivatives do the same to each element."""
     program = second_derivative(node) if node.varying else None
     if program is None:
         return False

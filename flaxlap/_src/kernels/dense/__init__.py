@@ -78,7 +78,7 @@ def _in_few_passes(kernels: str, **operands: Any) -> tuple[jax.Array, ...]:
 
 
 def _has_several_columns(shapes: Shapes) -> bool:
-    """A single column would leave all but one lane of the CPU's vectors idle."""
+    """Tells whether there are several columns. One would leave all but one of the CPU's lanes idle."""
     _, columns = shapes["kernel"]
     return columns > 1
 

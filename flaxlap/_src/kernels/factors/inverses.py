@@ -84,7 +84,7 @@ class _Equilibrated(NamedTuple):
     matrix: jax.Array
     column_scales: jax.Array  # [..., N, 1], as they apply to the inverse
     row_scales: jax.Array  # [..., 1, N], likewise
-    log_scale: jax.Array  # what the scaling has added to log |det|
+    log_scale: jax.Array  # The scaling has added this to log |det|.
 
 
 def _spread(scales: jax.Array) -> jax.Array:

@@ -109,7 +109,7 @@ class Compiled:
 
 
 def is_large_matrix(shape: Sequence[int]) -> bool:
-    """Whether weights of this shape are too large for each sample to have its own.
+    """Tells whether weights of this shape are too large for each sample to have its own.
 
     The kernel multiplies by such weights in elementwise code, and XLA is then several times faster.
     """

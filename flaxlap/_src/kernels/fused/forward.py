@@ -115,7 +115,7 @@ class Fused(Op):
         return [meshes.typed_like(x.aval, avals[0]).update(weak_type=False) for x in outputs]
 
     def _takes_directly(self, site: Site, avals: Avals) -> bool:
-        """Whether the op is settled, and each operand is shared or is the samples' own just as it expects."""
+        """Tells whether the op is settled, and each operand is shared or is per sample just as it expects."""
         if not self._is_settled:
             return False
         rank = site.batch_rank
@@ -132,7 +132,7 @@ class Fused(Op):
         return self.shared if is_one_sample else found
 
     def _has_weights_for_each_sample(self, shared: Sequence[bool]) -> bool:
-        """Whether a `vmap` runs over a large matrix that the samples were expected to share."""
+        """Tells whether a `vmap` runs over a large matrix that the samples were expected to share."""
         for sources, shape in self._work.factors:
             is_mapped = all(self.shared[i] for i in sources) and not all(shared[i] for i in sources)
             if is_mapped and is_large_matrix(shape):

@@ -42,7 +42,7 @@ _MOST_SAVED_BYTES = 24 << 20
 
 
 def expects_kernel(site: Site, avals: Avals) -> bool:
-    """Whether the backward pass will run in the fused kernel, if the program runs on the default platform.
+    """Tells whether the backward pass will run in the fused kernel, given that the platform is the default.
 
     The real platform is known only later. A wrong guess makes XLA repeat the forward pass, and nothing else.
     """
@@ -236,7 +236,7 @@ def _layout_in_parts(aval: jax.core.ShapedArray, rank: int, batched: bool, axis:
 
 
 def _has_regular_batch(avals: Avals, rank: int) -> bool:
-    """Whether each operand has all batch axes or none, and one sample of it has a known shape."""
+    """Tells whether each operand has all batch axes or none, and one sample of it has a known shape."""
     batch = batch_shape(avals, rank)
     for aval in avals:
         if not is_shared(aval, rank) and aval.shape[:rank] != batch:

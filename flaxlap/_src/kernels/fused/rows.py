@@ -139,7 +139,7 @@ def as_submatrix(elements: View) -> Submatrix | None:
 
 
 def is_in_rows(elements: Elements) -> bool:
-    """Whether each line of this matrix can be made into a row by a few moves."""
+    """Tells whether each line of this matrix can be made into a row by a few moves."""
     steps = np.diff(elements)
     jumps = int(np.count_nonzero((steps != 0) & (steps != 1)))
     return jumps <= _MOST_MOVES_PER_ROW * len(elements)

@@ -195,7 +195,7 @@ def _is_worth_saving(node: Node) -> bool:
 
 
 def _is_plain_arithmetic(node: Node) -> bool:
-    """Whether the kernel can run a node on literals itself, and so knows the value of its result."""
+    """Tells whether the kernel can run a node on literals itself, and so knows the value of its result."""
     made = [x for x in node.operands if x.ndim] + list(node.results)
     return knows(node.name) and all(x.dtype in (np.float32, np.float64, bool) for x in made)
 

@@ -43,7 +43,7 @@ class Schedule(NamedTuple):
 
 
 def _is_moderate(constant: float) -> bool:
-    """A very large or small constant is there to keep a product in range, so it must stay where it is."""
+    """Tells whether a constant may move. A very large or small one is there to keep a product in range."""
     return 2**-8 <= abs(constant) <= 2**8
 
 

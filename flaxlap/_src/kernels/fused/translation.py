@@ -37,17 +37,17 @@ _OTHERS = ("bitcast_convert_type", "convert_element_type", "dot_general")
 
 
 def knows(name: str) -> bool:
-    """Whether the kernel can run the primitive of this name, at least for some types."""
+    """Tells whether the kernel can run the primitive of this name, at least for some types."""
     return name in MOVES or name in _VIEWS or name in _EXTREMES or name in _OTHERS or Elementwise.has(name)
 
 
 def is_literal(x: Value, constants: Container[Value]) -> bool:
-    """Whether `x` is one of a graph's `constants`, and a single known number."""
+    """Tells whether `x` is one of a graph's `constants`, and a single known number."""
     return x in constants and not x.ndim and x.constant is not None
 
 
 def is_view(node: Node) -> bool:
-    """Whether the result has each element of the operand once."""
+    """Tells whether the result has each element of the operand once."""
     return node.name in _VIEWS and node.operands[0].size == node.results[0].size
 
 
@@ -87,7 +87,7 @@ def _other_axes(x: View, axes: Sequence[int]) -> list[int]:
 
 
 def _runs_along_a_row(x: Elements, axis: int) -> bool:
-    """Whether the first step along this axis leads to the next column of a row."""
+    """Tells whether the first step along this axis leads to the next column of a row."""
     second = tuple(int(other == axis) for other in range(x.ndim))
     return x.shape[axis] > 1 and x[second] - x.flat[0] == 1
 

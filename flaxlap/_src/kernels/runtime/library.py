@@ -75,7 +75,7 @@ def _warn_once(explanation: str) -> None:
 
 
 def is_loaded(platform: str, kernels: str) -> bool:
-    """Whether the platform's library is loaded. If it is not, kernels="native" raises an error."""
+    """Tells whether the platform's library is loaded. If it is not, kernels="native" raises an error."""
     if load(platform) is not None:
         return True
     explanation = _why_not_loaded(platform)

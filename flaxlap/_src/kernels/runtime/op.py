@@ -303,17 +303,17 @@ def batch_shape(arrays: Sequence[jax.Array | jax.core.ShapedArray], rank: int) -
 
 
 def is_split_over_devices(x: jax.Array) -> bool:
-    """Whether one sample's array lies in pieces on an explicit mesh axis."""
+    """Tells whether one sample's array lies in pieces on an explicit mesh axis."""
     return meshes.is_split(jax.typeof(x))
 
 
 def is_shared(x: jax.Array | jax.core.ShapedArray, rank: int) -> bool:
-    """Whether all samples of a batch with `rank` axes share the operand `x`."""
+    """Tells whether all samples of a batch with `rank` axes share the operand `x`."""
     return x.shape[:rank] == (1,) * rank
 
 
 def varying_alike(arrays: Sequence[jax.Array], like: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside `shard_map`, makes `arrays` vary over every mesh axis over which one of `like` does."""
+    """Makes `arrays` vary over every mesh axis over which one of `like` does, inside `shard_map`."""
     axes = frozenset().union(*map(versions.varying_mesh_axes, like))
     if not axes:
         return list(arrays)

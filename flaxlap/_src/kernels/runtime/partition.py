@@ -46,14 +46,14 @@ def _sharding_of(tiles: Tiles, devices: Sequence[Any]) -> jax.sharding.Sharding:
 
 
 def _is_even(tiles: Tiles) -> bool:
-    """Whether every combination of tiles is held, and by equally many devices."""
+    """Tells whether every combination of tiles is held, and by equally many devices."""
     _, holders = np.unique(tiles, axis=0, return_counts=True)
     combinations = np.prod(tiles.max(axis=0) + 1)
     return len(holders) == combinations and holders.min() == holders.max()
 
 
 def _groups_to_sum(batch_tiles: Tiles, kept_axes: Sequence[int]) -> list[list[int]]:
-    """The groups of devices whose partial results add up to one tile of a result that keeps these axes.
+    """Returns the groups of devices whose partial results add up to one tile of a result with these axes.
 
     Where several devices hold the same samples, each joins a different group, so that no sample counts twice.
     """
@@ -79,7 +79,7 @@ class _SplitCall:
         self._batch = jax.lax.broadcast_shapes(*(aval.shape[:rank] for aval in operands))
 
     def _batch_axes(self, aval: jax.core.ShapedArray) -> list[int]:
-        """The batch axes that an array has in full. Along the others it is shared, or is a sum."""
+        """Returns the batch axes that an array has in full. Along the others it is shared, or is a sum."""
         return [axis for axis, size in enumerate(self._batch) if aval.shape[axis] == size]
 
     def _batch_tiles(self, placed: Sequence[jax.ShapeDtypeStruct]) -> Tiles:
@@ -132,7 +132,7 @@ class _SplitCall:
         return mesh, on_one_device, result_shardings, (self._shardings(batch_tiles, self._operands),)
 
     def rule(self) -> tuple[str, tuple[str, ...]]:
-        """Shardy's rule, in the notation of einsum, and the names in it of the axes that must stay whole."""
+        """Returns Shardy's rule, written as for einsum, and its names for the axes that must stay whole."""
         arrays = []
         whole = []
         for number, aval in enumerate([*self._operands, *self._results]):

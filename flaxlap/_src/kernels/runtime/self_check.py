@@ -60,7 +60,7 @@ def _devices(platform: str) -> list[Any]:
 
 
 def has_old_cuda_device() -> bool:
-    """Whether a GPU here is older than Ampere. No kernel has run on such a one."""
+    """Tells whether a GPU here is older than Ampere. No kernel has run on such a one."""
     return any(float(getattr(device, "compute_capability", 8)) < 8 for device in _devices("cuda"))
 
 

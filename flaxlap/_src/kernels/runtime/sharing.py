@@ -81,7 +81,7 @@ class Work:
         return positions
 
     def is_wasted(self, batches: Sequence[Shape], has_two_kinds_of_operand: bool) -> bool:
-        """Whether a kernel would repeat too much of the work.
+        """Tells whether a kernel would repeat too much of the work.
 
         Some kernels know only two kinds of operand, those that all samples share and those of one sample.
         They leave to XLA what depends only on the first kind, and need a copy of any other for each sample.
@@ -101,7 +101,7 @@ class Work:
         return repeated > _MOST_WASTE * needed
 
     def repays_weights(self, batches: Sequence[Shape]) -> bool:
-        """Whether the batch has enough work for a backward kernel, given the matrices that it shares."""
+        """Tells whether the batch has enough work for a backward kernel, given the matrices it shares."""
         weights = 0
         for batch, shape in zip(batches, self._operand_shapes):
             if _size(batch) == 1 and len(shape) == 2:

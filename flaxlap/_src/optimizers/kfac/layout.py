@@ -197,7 +197,7 @@ def find_layout(parts: Parts, batch: Any, fn: Terms | None) -> BlockLayout:
 
 @models.implicit_promotion()
 def blocks(params: Any, batch: Any, *, fn: Terms | None = None) -> dict[Path, str]:
-    """The kind of block that K-FAC gives each parameter: dense, conv, embed, scale_and_shift or generic.
+    """Returns the kind of K-FAC block of each parameter: dense, conv, embed, scale_and_shift or generic.
 
     It only traces `fn`. The arguments are those of `scale_by_kfac`.
 

@@ -52,7 +52,7 @@ def checked_period(period: Any) -> int | jax.Array:
 
 
 def checked_damping(damping: Any, dtype: np.dtype) -> Schedule:
-    """Also refuses a damping that starts at zero in `dtype`.
+    """Checks the damping as any other setting, and also refuses one that starts at zero in `dtype`.
 
     Such a step would be skipped, and a skipped step does not advance a schedule. So there would never be one.
     """

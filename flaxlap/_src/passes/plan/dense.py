@@ -34,7 +34,7 @@ def _layer_before(graph: Graph, x: Value, root: Node) -> Node | None:
 
 
 def _form_of(layer: Node) -> DenseLayer:
-    """A bare product counts as a layer with no further steps."""
+    """Returns the form of a layer. A bare product counts as a layer with no further steps."""
     return layer.op if isinstance(layer.op, DenseLayer) else DenseLayer(layer)
 
 
