@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -113,8 +113,13 @@ def rearranged(x: Operand, order: Sequence[int], shape: Shape) -> Operand:
     """Returns the operand transposed to `order`, and then reshaped."""
     if list(order) == sorted(order) and shape == x.shape:
         return x
-    move = lambda array: array.transpose(order).reshape(shape)
-    return JetArray.of(move(x.value), move(x.jacobian), linear(move, x.laplacian)) if is_jet(x) else move(x)
+
+    def move(array: Any) -> Any:
+        return array.transpose(order).reshape(shape)
+
+    if not is_jet(x):
+        return move(x)
+    return JetArray.of(move(x.value), move(x.jacobian), linear(move, x.laplacian))
 
 
 def filled(x: MaybeArray, like: jax.Array) -> jax.Array:

@@ -42,7 +42,12 @@ def _guard_references(call: Call) -> None:
 
 
 def _indices(xs: Sequence[Operand]) -> list[list[Index]]:
-    return [[term.index for term in x.jacobian.terms] for x in xs if is_jet(x)]
+    """Lists the indices of the terms of each operand that is a jet."""
+    indices = []
+    for x in xs:
+        if is_jet(x):
+            indices.append([term.index for term in x.jacobian.terms])
+    return indices
 
 
 def _needs_a_metric(node: Node, order: int) -> bool:

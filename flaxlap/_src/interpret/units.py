@@ -63,9 +63,9 @@ def from_rows(x: jax.Array, rows: Term, span: Span) -> jax.Array | None:
         return None
     largest = functools.reduce(jnp.maximum, sizes)
     size = abs(lax.stop_gradient(x))
-    unit = jnp.minimum(
-        jnp.maximum(jnp.where(jnp.isfinite(size), size, 1), largest / leeway), largest * leeway
-    )
+    unit = jnp.where(jnp.isfinite(size), size, 1)
+    unit = jnp.maximum(unit, largest / leeway)
+    unit = jnp.minimum(unit, largest * leeway)
     # A unit of ordinary size would only add rounding errors.
     unit = jnp.where((unit > leeway**-0.25) & (unit < leeway**0.25), 1, unit)
     # Rows that are all zero must not meet a derivative that has overflowed.

@@ -14,7 +14,10 @@ from flaxlap._src.transform.weights import LowRank
 
 
 def _at(name: str, coefficient: Any, x: Any) -> list[jax.Array]:
-    parts = inputs.for_each_leaf(name, coefficient(x) if callable(coefficient) else coefficient, x)
+    """Returns the coefficient at the state `x`, as an array for each leaf of `x`."""
+    if callable(coefficient):
+        coefficient = coefficient(x)
+    parts = inputs.for_each_leaf(name, coefficient, x)
     return [jnp.asarray(part, leaf.dtype) for part, leaf in zip(parts, jax.tree.leaves(x))]
 
 
@@ -39,7 +42,8 @@ def _covariance(sigma: list[jax.Array], x: Any) -> Any:
     if any(part.shape != leaf.shape + noises for part, leaf in zip(sigma, leaves)):
         remedy = "Give a scalar, a diagonal of x's shape, or a matrix of shape (*x.shape, noises)."
         raise _refuse("diffusion", sigma, x, remedy)
-    return LowRank(jnp.concatenate([part.reshape(leaf.size, *noises) for part, leaf in zip(sigma, leaves)]))
+    blocks = [part.reshape(leaf.size, *noises) for part, leaf in zip(sigma, leaves)]
+    return LowRank(jnp.concatenate(blocks))
 
 
 def diffusion_generator(

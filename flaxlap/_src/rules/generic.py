@@ -67,7 +67,10 @@ class Differentiable:
         args = self.call.args
         places = [i for i, arg in enumerate(args) if is_jet(arg)]
         places += [len(args) + i for i in self.varying]
-        return [tuple(tie[i] for i in places) for tie in axes.ties_of(self.call.node.source.equation)]
+        ties = []
+        for tie in axes.ties_of(self.call.node.source.equation):
+            ties.append(tuple(tie[i] for i in places))
+        return ties
 
     def _with_narrowest_jets(self, function: Linearised) -> Linearised:
         """Resolves the aliases of a jet if the elements that the function mixes would have too many."""

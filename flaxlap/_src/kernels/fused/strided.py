@@ -64,7 +64,8 @@ class Strided:
             stretches.append((size, step))
 
         steps = []
-        remaining, step = 1, 0  # The new axes have yet to divide so much of the present stretch.
+        remaining = 1  # The new axes have yet to divide so much of the present stretch.
+        step = 0
         for size in shape:
             if remaining == 1 and size > 1:
                 remaining, step = stretches.pop(0)
