@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from flaxlap._src import errors, trees, versions
+from flaxlap._src.algebra.polynomial import show
 from flaxlap._src.interpret.context import Step
 from flaxlap._src.residuals import one_pass
 from flaxlap._src.residuals.rewriting import Choice
@@ -47,7 +48,9 @@ def _describe(choice: Choice) -> str:
         kind = "diagonal" if choice.way.is_diagonal else "full"
         operators = f"the gradient, and tr(W H) for a {kind} W that is computed at run time"
     else:
-        operators = ", ".join(abridged([repr(operator) for operator in choice.way.operators]))
+        operators = ", ".join(
+            abridged([show(operator.part(False), digits=6) for operator in choice.way.operators])
+        )
     return f"{place} takes one pass of {choice.way.rows} rows, for the operators: {operators}."
 
 

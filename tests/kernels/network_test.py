@@ -95,6 +95,18 @@ def test_higher_orders_train_in_the_kernel(monkeypatch, unrolled):
     compare(lambda p, z: flaxlap.derivatives(lambda z: network(p, z), t * x**2 + x**3)(z), exact, 2)
 
 
+def test_gated_network_trains_in_the_kernel_under_pmap():
+    def gradient(laplacian):
+        loss = lambda p, points: jnp.mean(jax.vmap(laplacian, (None, 0))(p, points) ** 2)
+        return jax.pmap(jax.grad(jax.jit(loss)))
+
+    ours = gradient(lambda p, x: flaxlap.forward_laplacian(gated, 1)(p, x).laplacian)
+    exact = gradient(lambda p, x: jnp.trace(jax.hessian(gated, 1)(p, x)))
+    args = jax.tree.map(lambda x: np.stack([x, -x]), (PARAMS, POINTS))
+    assert ours.lower(*args).as_text().count("custom_call @flaxlap_fused") == 2
+    cases.assert_agree(ours(*args), exact(*args), np.float64)
+
+
 def on_each_point(network):
     return lambda p, x: jax.vmap(network, (None, 0))(p, x)
 

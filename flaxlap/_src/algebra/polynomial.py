@@ -87,11 +87,11 @@ def within_range(row: Polynomial, ceiling: int) -> Polynomial:
     return {monomial: factor * scale for monomial, factor in row.items()}
 
 
-def _show_term(monomial: Monomial, factor: Exact, unit: str) -> str:
+def _show_term(monomial: Monomial, factor: Exact, unit: str, digits: int) -> str:
     words = []
     if not monomial or unit or abs(factor) != 1:
         try:
-            words.append(f"{abs(float(factor)):.12g}{unit}")
+            words.append(f"{abs(float(factor)):.{digits}g}{unit}")
         except OverflowError:
             words.append(f"inf{unit}")
     for i, power in collections.Counter(monomial).items():
@@ -100,7 +100,7 @@ def _show_term(monomial: Monomial, factor: Exact, unit: str) -> str:
     return f"{sign} {'*'.join(words)}"
 
 
-def show(real: Polynomial, imaginary: Polynomial | None = None, most: int = 12) -> str:
+def show(real: Polynomial, imaginary: Polynomial | None = None, most: int = 12, digits: int = 12) -> str:
     """Writes the polynomial as Python code in d0, d1 and so on. The middle of a long sum is left out."""
     terms = [(monomial, factor, "") for monomial, factor in real.items()]
     terms += [(monomial, factor, "j") for monomial, factor in (imaginary or {}).items()]
@@ -108,9 +108,9 @@ def show(real: Polynomial, imaginary: Polynomial | None = None, most: int = 12) 
         return "0"
     terms.sort(key=lambda term: (-len(term[0]), term[0]))
     if len(terms) <= most:
-        words = [_show_term(*term) for term in terms]
+        words = [_show_term(*term, digits) for term in terms]
     else:
-        words = [_show_term(*term) for term in terms[: most - 1]]
-        words += ["+ ...", _show_term(*terms[-1])]
+        words = [_show_term(*term, digits) for term in terms[: most - 1]]
+        words += ["+ ...", _show_term(*terms[-1], digits)]
     text = " ".join(words)
     return text[2:] if text[0] == "+" else "-" + text[2:]

@@ -50,6 +50,8 @@ class Rules(dict[str | Primitive, Rule]):
     def find(self, node: Node) -> Rule:
         if isinstance(node.op, Primitive) and node.op in self:
             return self[node.op]
+        # The fallback goes by one equation's axes, and would be wrong for a group of several.
+        assert isinstance(node.op, Primitive) or node.name in self, f"no rule is registered for {node.name}"
         return self.get(node.name, self[self.FALLBACK])
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
-from flaxlap._src import keys, programs, versions
+from flaxlap._src import keys, meshes, programs, versions
 from flaxlap._src.ir import build, calls
 from flaxlap._src.ir.graph import Graph, Node, Source, Value
 from flaxlap._src.kernels.fused import picks
@@ -52,6 +52,9 @@ def _changes_nothing(equation: versions.Equation) -> bool:
     name = equation.primitive.name
     if name == "pvary":
         return True  # `evaluate` makes the operands of a node vary over the mesh where they must.
+    if name == "reshard":
+        # Under `pmap` or a mesh, JAX's transposes move whole arrays between the mesh and no mesh.
+        return not any(meshes.is_split(var.aval) for var in (*equation.invars, *equation.outvars))
     if name not in ("slice", "squeeze", "convert_element_type", "copy"):
         return False
     before = equation.invars[0].aval
