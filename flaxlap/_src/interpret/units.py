@@ -22,6 +22,7 @@ def _power_of_range(dtype: jnp.dtype, share: float) -> float:
     return 2.0 ** round(share * jnp.finfo(dtype).maxexp)
 
 
+@jax.jit  # It has many small steps, which are then traced and lowered once for each shape.
 def from_value(x: jax.Array, change: jax.Array) -> jax.Array:
     """Returns the unit for two derivatives of g at x, given change = x g'(x).
 
