@@ -222,6 +222,17 @@ def test_nested_vmaps_over_weights_and_points(name, any_pass_pays):
     assert_same(batched, PARAMS, POINTS[None])
 
 
+def test_while_loop(any_pass_pays):
+    def residual(z):
+        step = lambda state: (state[0] + 1, state[1] + 0.1 * laplacian(scalar(PARAMS))(state[1]))
+        return jax.lax.while_loop(lambda state: state[0] < 2, step, (0, z))[1]
+
+    assert rows(residual, POINT) == [5]
+    assert_close(
+        *jax.jit(lambda z: [jvp(fn, (z,), (z,)) for fn in (flaxlap.one_pass(residual), residual)])(POINT)
+    )
+
+
 def test_samples_that_mix_are_read_as_arrays():
     def residual(p, points):
         second = vmap(hessian(scalar(p)))(points)
@@ -242,11 +253,19 @@ def inside_a_custom_rule(p, z):
     return fn(z)
 
 
+def with_clipped_cotangents(p, z):
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -0.1, 0.1),))
+    u = flaxlap.field(lambda z: clip(net(p, z))[0])
+    return laplacian(lambda z: 3 * u(z))(z)
+
+
 WIDE = (weights(12, 1), jnp.asarray(normal(1, 12)))
 LEFT = {
     "determinant": (lambda p, z: jnp.linalg.det(hessian(scalar(p))(z) + 3 * jnp.eye(12)), WIDE, "91 rows"),
     "traced normal": (lambda p, z: jvp(scalar(p), (z,), (jnp.cos(z),))[1], WIDE, "13 rows"),
     "weights": (by_the_weights, (PARAMS, POINT), "times the operations"),
+    "custom_vjp": (with_clipped_cotangents, (PARAMS, POINT), "`custom_vjp`"),
     "effect": (
         lambda p, z: laplacian(flaxlap.field(lambda z: jax.debug.callback(lambda: None) or z @ z))(z),
         (PARAMS, POINT),

@@ -93,6 +93,11 @@ def _as_tensors(
         raise LeftToAutodiff([site], f"it cannot be traced on its own: {error}") from error
     if jaxpr.effects:
         raise LeftToAutodiff([site], "it has a side effect, or reads other samples of a batch")
+    # Such a rule need not be linear, as when it clips, and then no tensor of derivatives stands for it.
+    if any(calls.kind_of(eqn) is calls.Kind.CUSTOM_VJP for eqn in programs.equations(jaxpr)):
+        raise LeftToAutodiff(
+            [site], "it holds a `custom_vjp`; a `custom_jvp` in its place would run in one pass"
+        )
     # A function that differentiates another field is itself a part of the residual.
     if differentiates(jaxpr) and _differentiates_a_field(lambda: fn(*args, **kwargs)):
         return fn(*args, **kwargs)

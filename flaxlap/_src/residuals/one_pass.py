@@ -31,10 +31,6 @@ def _uses_jet(jaxpr: versions.Jaxpr) -> bool:
     return any(file == jet.__file__ for file, _ in frames)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, errors.EfficiencyWarning, stacklevel=2)
-
-
 @dataclasses.dataclass
 class ResidualCall:
     """One call of a residual. After `run`, it tells which passes ran, and what was left to autodiff."""
@@ -53,11 +49,8 @@ class ResidualCall:
         """The arguments that become the trace's inputs, so that `jit` makes no difference to the plan."""
         found = []
         for leaf in copies.leaves((self.args, self.kwargs)):
-            if (
-                isinstance(leaf, jax.Array)
-                and not isinstance(leaf, jax.core.Tracer)
-                and is_differentiable(leaf)
-            ):
+            is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+            if is_concrete and is_differentiable(leaf):
                 found.append(leaf)
         return found
 
@@ -67,13 +60,11 @@ class ResidualCall:
 
         # The trace closes over all other arguments, so that numbers, strings and options stay what they are.
         def arrays(*tracers: jax.Array) -> list[jax.Array]:
-            args, kwargs = self.args, self.kwargs
+            given = (self.args, self.kwargs)
             if tracers:
                 tracer_of = dict(zip(map(id, self._concrete), tracers))
-                args, kwargs = copies.Copy(
-                    (args, kwargs), lambda x: tracer_of.get(id(x), x), plain=False
-                ).tree
-            result = fields.call_with_modules_as_fields(self.residual, args, kwargs)
+                given = copies.Copy(given, lambda x: tracer_of.get(id(x), x), plain=False).tree
+            result = fields.call_with_modules_as_fields(self.residual, *given)
             traced, rebuild = trees.split_arrays(result)
             rebuilders.append(rebuild)
             return traced
@@ -166,7 +157,10 @@ def one_pass(residual: _F, kernels: str = "auto") -> _F:
         call = ResidualCall(residual, args, kwargs, kernels)
         result = call.run()
         if call.complaint:
-            _warn(f"`one_pass` gains nothing for the residual at {errors.source_line()}: {call.complaint}.")
+            message = (
+                f"`one_pass` gains nothing for the residual at {errors.source_line()}: {call.complaint}."
+            )
+            warnings.warn(message, errors.EfficiencyWarning, stacklevel=2)
         return result
 
     # A module's attributes must not be copied onto the function.

@@ -46,9 +46,8 @@ def _choose(graph: Graph, calls: Pass) -> Reading | WeightedSum:
     ways.append(weighted.find(graph, calls, reads))
     possible = [way for way in ways if way is not None]
     if not possible:
-        raise LeftToAutodiff(
-            calls.sites, "the residual reads more of its derivatives than one pass can carry"
-        )
+        reason = "the residual reads more of its derivatives than one pass can carry"
+        raise LeftToAutodiff(calls.sites, reason)
     return min(possible, key=lambda way: way.rows)
 
 
@@ -146,11 +145,10 @@ class Rewriter:
 
     def _by_operators(self, edit: _Edit, calls: Pass, found: Reading) -> None:
         count = len(found.operators)
-        differentiated = sorted(
-            {tensor_of(node).output for node in calls.nodes if tensor_of(node).by and count}
-        )
+        # There are no operators at all if everything that the residual reads has cancelled.
+        differentiated = {tensor_of(node).output for node in calls.nodes if tensor_of(node).by and count}
         values = {output: calls.new_result(output) for output in calls.components}
-        stacks = {output: calls.new_result(output, [count]) for output in differentiated}
+        stacks = {output: calls.new_result(output, [count]) for output in sorted(differentiated)}
 
         def differentiate(field: Field, coordinates: list[jax.Array]) -> list[jax.Array]:
             if not count:
@@ -164,9 +162,8 @@ class Rewriter:
         symbols = found.reads.symbols
         symbol_of = np.full((count, sum(map(len, calls.components.values()))), NO_SYMBOL)
         for output, stack in stacks.items():
-            symbol_of[:, calls.components[output]] = symbols.of(Traced(stack, calls.batch_axes)).reshape(
-                count, -1
-            )
+            own_symbols = symbols.of(Traced(stack, calls.batch_axes))
+            symbol_of[:, calls.components[output]] = own_symbols.reshape(count, -1)
         for x, applied in found.applied.items():
             assembly = Assembly(x, found.reads.arrays[x].axes, _as_products(applied, symbol_of), symbols)
             edit.replace(x, assembly, assembly.operands)
@@ -183,7 +180,8 @@ class Rewriter:
                 parts = jnp.split(matrix, [numbers.start for numbers in calls.inputs.values()][1:])
                 weights = [part.reshape(jnp.shape(x)) for part, x in zip(parts, coordinates)]
             jet = self._run(calls, laplacian.evaluate, field, coordinates, weights)
-            outputs, operands = list(calls.components), list(calls.inputs)
+            outputs = list(calls.components)
+            operands = list(calls.inputs)
             own_jacobians = []
             for tensor in map(tensor_of, firsts):
                 size, *shape = tensor.shape
@@ -207,9 +205,8 @@ class Rewriter:
             return param
         graph = self.rewritten(reading.read(param), repeats)
         # The `jit` keeps the new constants to itself, since the body's own operands must stay as they are.
-        body = jax.make_jaxpr(jax.jit(functools.partial(reading.evaluate, graph)))(
-            *versions.closed(param).in_avals
-        )
+        jitted = jax.jit(functools.partial(reading.evaluate, graph))
+        body = jax.make_jaxpr(jitted)(*versions.closed(param).in_avals)
         return body if hasattr(param, "consts") else body.jaxpr
 
     def _with_rewritten_bodies(self, node: Node, repeats: int) -> Node:
@@ -221,15 +218,13 @@ class Rewriter:
             raise LeftToAutodiff([tensor.site for tensor in tensors], f"it is inside `{node.plain_name}`")
         repeats *= eqn.params.get("length", 1)
         params = {name: self._rewritten_body(param, repeats) for name, param in eqn.params.items()}
-        return dataclasses.replace(
-            node, function=functools.partial(programs.bind_all, eqn.replace(params=params))
-        )
+        function = functools.partial(programs.bind_all, eqn.replace(params=params))
+        return dataclasses.replace(node, function=function)
 
     def rewritten(self, graph: Graph, repeats: int = 1) -> Graph:
         """Rewrites the passes one after another, so that each sees the others' results as plain arrays."""
-        graph = dataclasses.replace(
-            graph, nodes=tuple(self._with_rewritten_bodies(node, repeats) for node in graph.nodes)
-        )
+        nodes = tuple(self._with_rewritten_bodies(node, repeats) for node in graph.nodes)
+        graph = dataclasses.replace(graph, nodes=nodes)
         for found in passes.find(graph):
             # An earlier pass may have shown that some of these tensors are never read.
             live = set(graph.nodes)
