@@ -77,7 +77,10 @@ def _by_rule(call: Call, step: Step) -> Sequence[Operand]:
     if not isinstance(answer, Declined):
         return list(answer) if isinstance(answer, Sequence) else [answer]
     step.declined = answer.reason
-    return evaluate(call.node.fallback, call.args, call.context)
+    results = evaluate(call.node.fallback, call.args, call.context)
+    # The plan relies on a result such as a real determinant's sign being constant. Nested `jvp` gives it
+    # zeros.
+    return [result if x.varies else value_of(result) for x, result in zip(call.node.results, results)]
 
 
 def _is_constant(x: JetArray) -> bool:

@@ -60,12 +60,9 @@ struct Array {
 
 int main(int argc, char** argv) {
   const std::map<std::string, XLA_FFI_Handler*> handlers = {
-      {"attention", flaxlap_attention},
-      {"elementwise", flaxlap_elementwise},
-      {"layer_norm", flaxlap_layer_norm},
-      {"rms_norm", flaxlap_rms_norm},
-      {"slogdet", flaxlap_slogdet},
-      {"planted", flaxlap_planted},
+      {"attention", flaxlap_attention},   {"elementwise", flaxlap_elementwise},
+      {"layer_norm", flaxlap_layer_norm}, {"rms_norm", flaxlap_rms_norm},
+      {"slogdet", flaxlap_slogdet},       {"planted", flaxlap_planted},
       {"traces", flaxlap_traces}};
   if (argc != 5 || !handlers.count(argv[1])) Fail("usage: main OP NAMES LANES SHARED_KIB");
   emulation::lanes = std::atoi(argv[3]), emulation::most_shared_bytes = 1024 * std::atoi(argv[4]);
