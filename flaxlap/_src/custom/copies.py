@@ -5,7 +5,7 @@ and sort the keys of a dict. Nothing here imports NNX, since a user who holds it
 """
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -61,6 +61,15 @@ def leaves(tree: Any) -> Iterator[Any]:
         return
     for child in container.children:
         yield from leaves(child)
+
+
+def holders_of_nnx_objects(trees: Sequence[Any]) -> dict[int, Any]:
+    """Returns the pytrees that are or hold an NNX object, by their positions."""
+    holders = {}
+    for position, tree in enumerate(trees):
+        if any(is_nnx_object(leaf) for leaf in leaves(tree)):
+            holders[position] = tree
+    return holders
 
 
 def fingerprint(tree: Any) -> object:

@@ -24,11 +24,7 @@ def call_on_copies(
 
     # Only what holds an NNX object is copied. All else reaches `fn` as it was passed.
     everything = [fn, *args, *kwargs.values()]
-    holders = {}
-    for position, given in enumerate(everything):
-        if any(copies.is_nnx_object(leaf) for leaf in copies.leaves(given)):
-            holders[position] = given
-    copy = copies.Copy(holders)
+    copy = copies.Copy(copies.holders_of_nnx_objects(everything))
     for leaf in copies.leaves(copy.tree):
         if copies.is_nnx_object(leaf):
             prepare(leaf)

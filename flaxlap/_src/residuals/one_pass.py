@@ -95,7 +95,7 @@ class ResidualCall:
             reason = next(iter(losers.values()))
             raise LeftToAutodiff([site for site in losers if losers[site] == reason], reason)
         self.choices = rewriter.choices
-        evaluate: Callable[[], list[jax.Array]] = functools.partial(reading.evaluate, graph, *self._concrete)
+        evaluate: Callable[[], list[jax.Array]] = functools.partial(graph.replay, *self._concrete)
         if jaxpr.effects:
             # A pass may yet be refused, and no effect must have happened by then.
             evaluate = versions.as_function(jax.make_jaxpr(evaluate)())

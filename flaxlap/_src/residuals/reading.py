@@ -65,13 +65,3 @@ def read(jaxpr: versions.Jaxpr) -> Graph:
     inputs = [Value(aval) for aval in versions.closed(jaxpr).in_avals]
     outputs = builder.inline(jaxpr, inputs, None)
     return builder.finish(inputs, outputs, outputs)
-
-
-def evaluate(graph: Graph, *args: jax.Array) -> list[jax.Array]:
-    """Runs the graph. Each step keeps the user's source line and name scopes."""
-
-    def apply(node: Node, operands: list[jax.Array]) -> Sequence[jax.Array]:
-        with node.source.context():
-            return node.function(*operands)
-
-    return graph.evaluate(args, apply)

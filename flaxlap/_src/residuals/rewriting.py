@@ -205,7 +205,7 @@ class Rewriter:
             return param
         graph = self.rewritten(reading.read(param), repeats)
         # The `jit` keeps the new constants to itself, since the body's own operands must stay as they are.
-        jitted = jax.jit(functools.partial(reading.evaluate, graph))
+        jitted = jax.jit(graph.replay)
         body = jax.make_jaxpr(jitted)(*versions.closed(param).in_avals)
         return body if hasattr(param, "consts") else body.jaxpr
 

@@ -138,10 +138,7 @@ def call_on_copies(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     owner = fn.__self__ if inspect.ismethod(fn) and copies.is_module(fn.__self__) else None
     everything = [fn if owner is None else owner, *args, *kwargs.values()]
     # Only what holds an NNX object is rebuilt; all else reaches `fn` as it was passed.
-    holders = {}
-    for i, x in enumerate(everything):
-        if any(map(copies.is_nnx_object, copies.leaves(x))):
-            holders[i] = x
+    holders = copies.holders_of_nnx_objects(everything)
 
     def call(copy: copies.Copy) -> Any:
         for root in filter(copies.is_nnx_object, copies.leaves(copy.tree)):
